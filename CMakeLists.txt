@@ -1,0 +1,28 @@
+cmake_minimum_required(VERSION 3.22)
+project(moeferry VERSION 0.1.0 LANGUAGES C CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+option(MOEFERRY_LIBRARY "Build dispatch and combine; without it only the doctor is built" ON)
+option(MOEFERRY_COMMAND "Build the moeferry command" ON)
+option(MOEFERRY_TESTS "Build the tests" OFF)
+
+include(GNUInstallDirs)
+include(cmake/Warnings.cmake)
+
+if(MOEFERRY_COMMAND)
+  include(cmake/CommandDependencies.cmake)
+endif()
+if(MOEFERRY_COMMAND)
+  add_subdirectory(src/doctor)
+endif()
