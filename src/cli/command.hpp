@@ -1,0 +1,56 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+// CLI11 takes seconds to compile, so only the files that declare options include it.
+namespace CLI {
+class App;
+}
+
+namespace moeferry::cli {
+
+enum class ExitStatus { kOk = 0, kCheckFailed = 1, kUnusable = 2 };
+
+/// Runs a command once its options are parsed. `json` says whether --json was given.
+/// An exception that escapes is printed, and gives ExitStatus::kUnusable.
+using Action = std::function<ExitStatus(bool json)>;
+
+/// The commands of one program. A command registers itself like this:
+///
+///   auto options = std::make_shared<Options>();
+///   CLI::App& command = commands.add(parent, "name", "What it does",
+///                                    [options](bool json) { return run(*options, json); });
+///   command.add_option("--ranks", options->ranks, "Number of ranks");
+class Commands {
+ public:
+  /// Adds a subcommand, with its --json flag, and returns it for the caller to add options to.
+  CLI::App& add(CLI::App& parent, const std::string& name, const std::string& description, Action action);
+
+  /// Gives an existing command its action and its --json flag.
+  void attach(CLI::App& command, Action action);
+
+  /// Runs the innermost command that was named on the command line.
+  ExitStatus run(const CLI::App& parsed) const;
+
+ private:
+  std::map<const CLI::App*, Action> actions_;
+  bool json_ = false;
+};
+
+using DefineCommands = std::function<void(CLI::App& program, Commands& commands)>;
+
+/// Parses `arguments` (without the program's name), runs the command and returns the process's exit status.
+/// Wrong usage gives 2, and {"verdict": "unusable", "error": ...} on standard output if --json was given.
+int run_program(const std::string& name, const std::string& description, std::vector<std::string> arguments,
+                const DefineCommands& define);
+
+void add_doctor_command(CLI::App& parent, Commands& commands);
+void add_overlay_command(CLI::App& parent, Commands& commands);
+
+/// Makes `command` itself the doctor, for the program that has no other job.
+void define_doctor_command(CLI::App& command, Commands& commands);
+
+}  // namespace moeferry::cli
