@@ -1,0 +1,149 @@
+#pragma once
+
+// The arguments and results of dispatch and combine.
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "moeferry/types.hpp"
+
+namespace moeferry {
+
+/// Memory that lives as long as any copy of this pointer.
+using Memory = std::shared_ptr<void>;
+
+enum class Output : std::int32_t { kSent, kReceived, kRows, kScales, kTopkIdx, kRowWeights };
+
+/// Supplies a dense `rows` x `cols` array on the exchange's device, 16-byte aligned and usable on the call's
+/// stream. `rows` may be 0. It runs on the calling thread, at most once per Output and call.
+using Allocator = std::function<Memory(Output output, DType dtype, std::int64_t rows, std::int64_t cols)>;
+
+/// Everything the host knows about a routing. With the two arrays of a Handle, it is the whole state.
+struct RoutingShape {
+  std::uint64_t exchange_id = 0;
+  Layout layout = Layout::kExpert;
+  std::int32_t ranks = 0;
+  std::int32_t num_experts = 0;
+  std::int32_t local_experts = 0;
+  std::int32_t top_k = 0;
+  std::int32_t alignment = 1;
+  std::int32_t has_weights = 0;
+  std::int64_t tokens = 0;      ///< Sent by this rank.
+  std::int64_t max_tokens = 0;  ///< No rank sent more. Equal on all ranks.
+  std::int64_t capacity = 0;    ///< As resolved for the call; 0 if outputs were sized exactly.
+  std::int64_t received = 0;    ///< Received tokens: exact after a host wait, else an upper bound.
+  std::int64_t rows = 0;        ///< Rows of the output in `layout`, padding and spare capacity included.
+};
+
+/// Where the public arrays lie in a Handle, in 4-byte words from the start of `sent` or `received`.
+struct RoutingOffsets {
+  std::int64_t sent_words;
+  std::int64_t counts;       ///< In `sent`: int32 [local_experts], rows of each expert.
+  std::int64_t offsets;      ///< In `sent`: int32 [local_experts], first row of each expert.
+  std::int64_t rank_starts;  ///< In `sent`: int32 [ranks + 1], received tokens from the ranks before each.
+
+  std::int64_t received_words;
+  std::int64_t sources;    ///< In `received`: int32 [received, 4]; source rank, source token, two private.
+  std::int64_t slot_rows;  ///< In `received`: int32 [received, top_k]; a slot's output row, -1 if not here.
+  std::int64_t weights;    ///< In `received`: float [received, top_k]; 0 where the slot is not here.
+};
+
+RoutingOffsets offsets_of(const RoutingShape& shape) noexcept;
+
+/// The routing of one dispatch. It serves any number of later combines and repeat dispatches, in its own
+/// layout or in the rank layout. The exchange keeps nothing of it.
+struct Handle {
+  RoutingShape shape;
+  Memory sent;
+  Memory received;
+};
+
+struct CallOptions {
+  Stream stream = nullptr;
+  /// SMs (on the CPU: threads) that the call may occupy. 0 takes the exchange's default.
+  int num_sms = 0;
+  /// Only send. The results are valid after Exchange::finish(ticket). No host wait, no zero copy.
+  bool split = false;
+};
+
+/// Names a split call. 0 names none.
+using Ticket = std::uint64_t;
+
+struct DispatchArgs {
+  Matrix x;             ///< [tokens, hidden]. Columns are contiguous; rows have any stride and alignment.
+  Matrix scales;        ///< Optional [tokens, any], moved with the rows. Strided columns need a 4-byte type.
+  Matrix topk_idx;      ///< [tokens, top_k], int32 or int64, any strides; -1 is an empty slot.
+  Matrix topk_weights;  ///< Optional [tokens, top_k], FP32, any strides.
+
+  /// Repeats an earlier routing with new rows, without a host wait. Of the arguments that describe a routing
+  /// only `layout` is read; it must be the handle's or kRank. `topk_idx` and `topk_weights` must be absent.
+  const Handle* handle = nullptr;
+
+  Layout layout = Layout::kExpert;
+  int num_experts = 0;  ///< 0 takes the exchange's.
+  int alignment = 1;    ///< Experts start at multiples of this. In the rank layout it only shapes `offsets`.
+  bool zero_padding = true;  ///< Zero the rows that `alignment` adds.
+  Quantize quantize = Quantize::kNone;
+  /// Lay each 4-byte column of the scales out contiguously, as FP8 GEMMs want them. The allocator is asked for
+  /// [columns, rows rounded up to 4], or for slabs [local_experts * columns, capacity].
+  bool column_major_scales = false;
+
+  /// Block until the counts are known, and size the outputs exactly. Without it the call never blocks a CUDA
+  /// caller, can be captured in a graph, and sizes the outputs by `capacity`.
+  bool host_wait = true;
+  /// No rank sends more tokens. 0 takes the exchange's; if that is 0 too, a host wait allows any number.
+  std::int64_t max_tokens = 0;
+  /// Most rows a rank (for slabs: an expert) may get; more is an error on every rank. 0 means the worst case,
+  /// or in a zero-copy call as much of it as the arena holds.
+  std::int64_t capacity = 0;
+  /// Deliver `x` and `scales` as views of the arena. See Options::zero_copy_slots for how long they last.
+  bool zero_copy = false;
+
+  /// Empty: the library allocates, on CUDA with cudaMallocAsync, and frees on the same stream.
+  Allocator allocator;
+  CallOptions options;
+};
+
+/// A Matrix and what keeps it alive.
+struct Array : Matrix {
+  Memory memory;
+};
+
+struct Dispatched {
+  Array x;       ///< [rows, hidden]; slabs are flattened.
+  Array scales;  ///< If sent or made by quantising. For column-major slabs, the array as it was allocated.
+  /// Rank layout, not when repeating: [rows, top_k] local expert ids, -1 elsewhere and in spare rows.
+  Array topk_idx;
+  /// Expert and slab layouts with weights, not when repeating: [rows, 1] FP32.
+  Array row_weights;
+  Handle handle;
+  /// After a host wait: rows of each local expert, without padding.
+  std::vector<std::int32_t> host_counts;
+  Ticket ticket = 0;
+};
+
+struct CombineArgs {
+  Matrix x;    ///< [rows, hidden] in BF16, FP16 or FP32, with the rows of dispatch. Padding is never read.
+  Matrix out;  ///< [tokens, hidden] of the same type. If the call fails, it is filled with NaN.
+  Matrix bias[2];  ///< Optional, each like `out`. A row stride of 0 adds one row to every token.
+  const Handle* handle = nullptr;
+
+  /// `x` has a row per received token, whatever the handle's layout. Such rows are never weighted.
+  bool rank_layout = false;
+  /// Multiply each row by its router weight, if dispatch was given weights.
+  bool weighted = true;
+  /// Optional, with kAtHome: [tokens, top_k] FP32 weights, used in place of those given to dispatch.
+  Matrix topk_weights;
+  Reduction reduction = Reduction::kPerRank;
+  /// Send rows as FP8 (E4M3) with an FP32 scale per 64 channels. Lossy.
+  bool fp8_wire = false;
+  /// `x` is dense and starts where Exchange::combine_buffer() or a zero-copy dispatch's `x` does. Peers read
+  /// it in place.
+  bool zero_copy = false;
+
+  CallOptions options;
+};
+
+}  // namespace moeferry

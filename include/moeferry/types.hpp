@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstdint>
+
+namespace moeferry {
+
+inline constexpr int kMaxRanks = 1024;
+inline constexpr int kMaxExperts = 8192;
+inline constexpr int kMaxTopK = kMaxExperts;
+/// Tokens of one rank in one call.
+inline constexpr std::int64_t kMaxTokens = (1 << 24) - 1;
+/// Rows that one rank receives in one call; also the limit of tokens times top-k.
+inline constexpr std::int64_t kMaxRows = (std::int64_t{1} << 31) - 1;
+inline constexpr std::int64_t kMaxRowBytes = 1 << 24;
+inline constexpr std::int64_t kMaxArenaBytes = std::int64_t{1} << 39;
+/// Channels that share one scale when dispatch quantises.
+inline constexpr int kScaleGroup = 128;
+
+/// Dispatch moves rows of any type as bytes. Quantisation and combine take the first three.
+enum class DType : std::int32_t {
+  kBFloat16,
+  kFloat16,
+  kFloat32,
+  kFloat8E4M3,
+  kFloat8E5M2,
+  kFloat8E8M0,
+  kFloat4E2M1x2,  ///< Two values in each one-byte element.
+  kUInt8,
+  kInt8,
+  kInt32,
+  kInt64,
+};
+
+/// Bytes per element, or 0 for a value that is no DType.
+int size_of(DType dtype) noexcept;
+const char* name_of(DType dtype) noexcept;
+
+enum class DeviceKind : std::int32_t { kCpu, kCuda };
+
+struct Device {
+  DeviceKind kind = DeviceKind::kCpu;
+  int index = 0;
+
+  bool operator==(const Device&) const = default;
+};
+
+/// A borrowed two-dimensional array. Strides count elements. `cols == 0` stands for "not given".
+struct Matrix {
+  void* data = nullptr;
+  DType dtype = DType::kBFloat16;
+  Device device;
+  std::int64_t rows = 0;
+  std::int64_t cols = 0;
+  std::int64_t row_stride = 0;
+  std::int64_t col_stride = 1;
+
+  static Matrix dense(const void* data, DType dtype, Device device, std::int64_t rows, std::int64_t cols) {
+    return {const_cast<void*>(data), dtype, device, rows, cols, cols, 1};
+  }
+  bool given() const noexcept { return cols != 0 || rows != 0; }
+};
+
+/// How received rows are arranged. Within an expert (or the whole output), by source rank, then token.
+enum class Layout : std::int32_t {
+  kExpert,  ///< A row per token and local expert; experts follow one another, each padded to `alignment`.
+  kRank,    ///< A row per received token.
+  kSlab,    ///< As kExpert, but expert i starts at row `i * capacity`.
+};
+
+/// Quantisation to FP8 (E4M3) inside dispatch, named by the format of its scales.
+enum class Quantize : std::int32_t {
+  kNone,
+  kFp8,            ///< FP32 scales.
+  kFp8PowerOfTwo,  ///< FP32 scales, rounded up to a power of two.
+  kFp8Ue8m0,       ///< The same scales as exponent bytes, four to an int32, lowest first, padded with zeros.
+};
+
+enum class Reduction : std::int32_t {
+  kPerRank,  ///< Sum and round a token's rows on each rank, so that one row per rank crosses the link.
+  kAtHome,   ///< Send every row to the token's owner and round once.
+};
+
+/// A `cudaStream_t`. The CPU back end ignores it.
+using Stream = void*;
+
+}  // namespace moeferry

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "core/arena_layout.hpp"
+#include "core/placement.hpp"
+#include "moeferry/calls.hpp"
+
+namespace moeferry {
+
+struct Call;
+struct Monitor;
+struct Counters;
+
+/// Every rank's arena, zeroed and mapped into this process.
+struct Arenas {
+  std::vector<std::byte*> base;
+  /// Keeps the mappings alive, also after their owners have gone.
+  std::shared_ptr<void> mappings;
+  /// Ranks whose kernels must fit on this rank's GPU together, itself included.
+  int ranks_on_device = 1;
+};
+
+struct BackendSetup {
+  int rank;
+  Device device;
+  Arenas arenas;
+  ArenaLayout layout;
+  PlacementTable placement;
+  std::chrono::duration<double> timeout;
+  bool maskable;
+  /// Polled by waiting host threads, outside any lock. It may call halt().
+  std::function<void()> poll;
+};
+
+/// Runs the protocol on one kind of device. Destroying it frees its memory, which may wait for the device.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// Makes every wait give up, now and later. Any thread; never blocks.
+  virtual void halt() noexcept = 0;
+  /// Makes waits for `rank` give up. Any thread; never blocks.
+  virtual void mark_gone(int rank) noexcept = 0;
+  /// Whether queued eager calls have ended. Never blocks; throws SystemError if the device has failed.
+  virtual bool idle() = 0;
+  /// Blocks until everything that may use the arena has ended, replays of captured graphs included.
+  virtual void drain() = 0;
+
+  /// Fills in the call's `team` and `fabric`, then runs it (CPU) or queues it (CUDA).
+  virtual void run(Call& call, int num_sms, Stream stream) = 0;
+  virtual bool capturing(Stream stream) = 0;
+  /// The most workers that a call may ask for.
+  virtual int max_sms() const noexcept = 0;
+  /// Scratch bytes of each block of workers.
+  virtual std::int64_t workspace_bytes() const noexcept = 0;
+
+  virtual Memory allocate(std::int64_t bytes, Stream stream) = 0;
+  virtual Monitor& monitor() noexcept = 0;
+  virtual void read_counters(Counters& out) = 0;
+  virtual const Arenas& arenas() const noexcept = 0;
+};
+
+}  // namespace moeferry

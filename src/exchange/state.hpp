@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/arena_layout.hpp"
+#include "core/backend.hpp"
+#include "core/placement.hpp"
+#include "exchange/lifecycle.hpp"
+#include "exchange/turns.hpp"
+#include "moeferry/exchange.hpp"
+
+namespace moeferry {
+
+struct Exchange::State {
+  // Fixed at construction.
+  int rank = 0;
+  int size = 0;
+  std::vector<int> original_ranks;
+  Options options;
+  std::uint64_t id = 0;
+  ArenaLayout layout;
+  PlacementTable placement;
+
+  /// Owns the back end and the control channel. Safe to use from any thread.
+  std::shared_ptr<Lifecycle> lifecycle;
+  /// Belongs to the thread that makes the calls.
+  Turns turns;
+};
+
+}  // namespace moeferry
