@@ -1,0 +1,218 @@
+"""Dispatch and combine."""
+
+from collections.abc import Sequence
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
+
+from moeferry._arrays import Array, dtype_code, framework_of
+from moeferry._handle import Dispatched, Handle, Layout, RoutingShape, decode_shape
+from moeferry._lifecycle import Lifecycle
+
+Quantize: TypeAlias = Literal["fp8", "fp8_power_of_two", "fp8_ue8m0"]
+Reduction: TypeAlias = Literal["per_rank", "at_home"]
+ResultT = TypeVar("ResultT")
+
+
+class Pending(Generic[ResultT]):
+    """A call that has been started. ``result`` has its final shapes, but no contents before ``finish()``."""
+
+    def __init__(self, exchange: "Exchange", result: ResultT) -> None:
+        self.result = result
+        self._exchange = exchange
+        self._ticket = exchange._native.last_ticket
+
+    def finish(self, *, stream: Any = None) -> ResultT:
+        """Completes the call, and any older one. Finishing twice does nothing."""
+        self._exchange._native.finish(self._ticket, self._exchange._stream_address(stream))
+        return self.result
+
+
+class Exchange(Lifecycle):
+    """Moves tokens to the experts of one group of ranks, and back.
+
+    All ranks make the same calls in the same order. Arrays are PyTorch tensors, or NumPy arrays on the CPU;
+    results are of the kind of ``x``. CUDA calls run on PyTorch's current stream, and ``stream=s`` means the same
+    as calling inside ``with torch.cuda.stream(s)``. A call without a host wait cannot raise for a peer's fault:
+    it zeroes the counts or fills its output with NaN, and ``check()`` or the next call raises.
+    """
+
+    def dispatch(
+        self,
+        x: Array,
+        topk_idx: Array | None = None,
+        topk_weights: Array | None = None,
+        *,
+        scales: Array | None = None,
+        handle: Handle | None = None,
+        layout: Layout | None = None,
+        num_experts: int = 0,
+        alignment: int = 1,
+        zero_padding: bool = True,
+        quantize: Quantize | None = None,
+        column_major_scales: bool = False,
+        max_tokens: int = 0,
+        capacity: int = 0,
+        host_wait: bool = True,
+        zero_copy: bool = False,
+        num_sms: int = 0,
+        stream: Any = None,
+    ) -> Dispatched:
+        """Sends each token to the ranks of its experts. Differentiable in ``x`` and ``topk_weights``.
+
+        Args:
+            x: [tokens, hidden], of any supported dtype.
+            topk_idx: int32 or int64 [tokens, top_k] global expert ids; -1 is an empty slot.
+            topk_weights: float32 [tokens, top_k], which ``combine`` applies.
+            scales: [tokens, any], moved with rows that are already quantised.
+            handle: Repeats that routing with new rows and no host wait, in place of ``topk_idx``.
+            layout: "expert" (the default), "rank" or "slab". When repeating: the handle's, or "rank".
+            num_experts: 0 takes the exchange's.
+            alignment: Experts start at multiples of this.
+            zero_padding: Zeroes the rows that ``alignment`` adds.
+            quantize: Delivers FP8 (E4M3) rows with a scale for each 128 channels. The scales are float32
+                ("fp8"), powers of two ("fp8_power_of_two"), or their exponents, four to an int32 ("fp8_ue8m0").
+            column_major_scales: Makes each column of the received scales contiguous, as FP8 GEMMs want them.
+            max_tokens: No rank sends more. 0 takes the exchange's.
+            capacity: The most rows that a rank (for slabs, an expert) may get. 0 means the worst case.
+            host_wait: Waits for the counts and sizes the outputs exactly. Without it the outputs are sized by
+                ``capacity``, and a CUDA call never blocks and can be captured in a graph.
+            zero_copy: Delivers ``x`` and ``scales`` as views of the arena. Needs ``zero_copy_slots``.
+            num_sms: The SMs, or CPU threads, that the call may occupy. 0 takes the exchange's.
+            stream: A ``torch.cuda.Stream``.
+        """
+        sizing = (layout, num_experts, alignment, max_tokens, capacity, host_wait)
+        delivery = (zero_padding, quantize, column_major_scales, num_sms, zero_copy, False)
+        call = self._arrays_for(x).dispatch
+        if stream is not None:
+            return self._on_stream(stream, call, self, x, topk_idx, topk_weights, scales, handle, sizing, delivery)
+        return call(self, x, topk_idx, topk_weights, scales, handle, sizing, delivery)
+
+    def combine(
+        self,
+        x: Array,
+        handle: Handle,
+        *,
+        out: Array | None = None,
+        bias: Array | Sequence[Array] | None = None,
+        layout: Layout | None = None,
+        weighted: bool = True,
+        topk_weights: Array | None = None,
+        reduction: Reduction = "per_rank",
+        fp8_wire: bool = False,
+        zero_copy: bool | None = None,
+        num_sms: int = 0,
+        stream: Any = None,
+    ) -> Array:
+        """Returns [tokens, hidden]: the sum of each token's rows. Differentiable in rows, weights and bias.
+
+        Args:
+            x: BF16, FP16 or FP32, with the rows of the dispatch and any width. Padding is never read.
+            handle: What ``dispatch`` returned, or its ``handle``.
+            out: Receives the result.
+            bias: One or two arrays to add, each [tokens, hidden] or [hidden], of the dtype of ``x``.
+            layout: The handle's (the default), or "rank" for a row per received token.
+            weighted: Multiplies each row by its router weight, if there is one. Not in the rank layout.
+            topk_weights: With "at_home": float32 [tokens, top_k], in place of those given to ``dispatch``.
+            reduction: "per_rank" sums a token's rows on each rank first; "at_home" sends all and rounds once.
+            fp8_wire: Sends rows as FP8, with a scale for each 64 channels. Lossy.
+            zero_copy: Peers read ``x`` in place. None: if it is a ``combine_buffer`` or a zero-copy ``got.x``.
+            num_sms: The SMs, or CPU threads, that the call may occupy. 0 takes the exchange's.
+            stream: A ``torch.cuda.Stream``.
+        """
+        options = (layout, weighted, reduction, fp8_wire, num_sms, zero_copy, False)
+        call = self._arrays_for(x).combine
+        if stream is not None:
+            return self._on_stream(stream, call, self, x, handle, out, bias, topk_weights, options)
+        return call(self, x, handle, out, bias, topk_weights, options)
+
+    def start_dispatch(
+        self,
+        x: Array,
+        topk_idx: Array | None = None,
+        topk_weights: Array | None = None,
+        *,
+        scales: Array | None = None,
+        handle: Handle | None = None,
+        layout: Layout | None = None,
+        num_experts: int = 0,
+        alignment: int = 1,
+        zero_padding: bool = True,
+        quantize: Quantize | None = None,
+        column_major_scales: bool = False,
+        max_tokens: int = 0,
+        capacity: int = 0,
+        num_sms: int = 0,
+        stream: Any = None,
+    ) -> Pending[Dispatched]:
+        """As ``dispatch(host_wait=False)``, but only sends, and holds no SM until ``finish()``.
+
+        Needs ``split_tokens``. Two calls may be unfinished; a third, or any call that is not split, finishes
+        older ones by itself. Not differentiable.
+        """
+        sizing = (layout, num_experts, alignment, max_tokens, capacity, False)
+        delivery = (zero_padding, quantize, column_major_scales, num_sms, False, True)
+        args = (self, x, topk_idx, topk_weights, scales, handle, sizing, delivery)
+        return Pending(self, self._on_stream(stream, self._arrays_for(x).dispatch, *args))
+
+    def start_combine(
+        self,
+        x: Array,
+        handle: Handle,
+        *,
+        out: Array | None = None,
+        bias: Array | Sequence[Array] | None = None,
+        layout: Layout | None = None,
+        weighted: bool = True,
+        topk_weights: Array | None = None,
+        reduction: Reduction = "per_rank",
+        fp8_wire: bool = False,
+        num_sms: int = 0,
+        stream: Any = None,
+    ) -> Pending[Array]:
+        """As ``combine``, but only sends. See ``start_dispatch``."""
+        options = (layout, weighted, reduction, fp8_wire, num_sms, False, True)
+        args = (self, x, handle, out, bias, topk_weights, options)
+        return Pending(self, self._on_stream(stream, self._arrays_for(x).combine, *args))
+
+    def combine_buffer(
+        self, got: Dispatched, *, dtype: Any = None, hidden: int | None = None, stream: Any = None
+    ) -> Array:
+        """Room in the arena for the experts' output of a zero-copy dispatch, valid as long as ``got.x``.
+
+        ``combine`` reads it in place. It has the shape and dtype of ``got.x`` (BF16 if that is quantised),
+        unless told otherwise. Ask again before rewriting it.
+        """
+        x = got.x
+        if dtype is None:
+            dtype = x.dtype if x.dtype.itemsize > 1 else "bfloat16"
+        hidden = x.shape[-1] if hidden is None else hidden
+        framework = self._arrays_for(x).native
+        buffer = self._native.combine_buffer(framework, x, dtype_code(dtype), hidden, self._stream_address(stream))
+        return buffer if len(x.shape) == 2 else buffer.reshape(*x.shape[:2], hidden)
+
+    def plan_shape(
+        self,
+        tokens: int,
+        top_k: int,
+        *,
+        layout: Layout = "expert",
+        num_experts: int = 0,
+        alignment: int = 1,
+        max_tokens: int = 0,
+        capacity: int = 0,
+    ) -> RoutingShape:
+        """The shape that a dispatch with weights and without a host wait would produce. Local."""
+        sizing = (layout, num_experts, alignment, max_tokens, capacity, False)
+        return decode_shape(self._native.plan_shape(tokens, top_k, sizing))
+
+    def barrier(self, *, stream: Any = None) -> None:
+        """Work queued after this runs once every rank has reached it."""
+        self._native.barrier(self._stream_address(stream))
+
+    def set_masked(self, rank: int | None, masked: bool = True, *, stream: Any = None) -> None:
+        """With ``maskable``: leaves ``rank`` (None: every rank) out of later split calls, or takes it back."""
+        self._native.set_masked(-1 if rank is None else rank, bool(masked), self._stream_address(stream))
+
+    def copy_mask(self, out: Array, *, stream: Any = None) -> Array:
+        """Writes 1 for each masked rank, else 0, to ``out``: int32 [ranks] on the exchange's device."""
+        self._native.copy_mask(framework_of(out)(self.device).native, out, self._stream_address(stream))
+        return out

@@ -1,0 +1,159 @@
+"""What a dispatch returns."""
+
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from moeferry import _native
+from moeferry._arrays import Array, framework_of
+from moeferry._errors import InvalidArgument
+
+Layout: TypeAlias = Literal["expert", "rank", "slab"]
+LAYOUTS: tuple[Layout, ...] = ("expert", "rank", "slab")
+
+
+class RoutingShape(NamedTuple):
+    """Everything the host knows about a routing."""
+
+    exchange_id: int
+    layout: Layout
+    ranks: int
+    num_experts: int
+    local_experts: int
+    top_k: int
+    alignment: int
+    has_weights: bool
+    tokens: int  #: Sent by this rank.
+    max_tokens: int  #: No rank sent more.
+    capacity: int  #: As resolved for the call; 0 if the outputs were sized exactly.
+    received: int  #: Received tokens: exact after a host wait, else an upper bound.
+    rows: int  #: Rows of the output, padding and spare capacity included.
+
+
+def decode_shape(fields: tuple[int, ...]) -> RoutingShape:
+    named: tuple[Any, ...] = (fields[0], LAYOUTS[fields[1]], *fields[2:7], fields[7] != 0, *fields[8:])
+    return RoutingShape(*named)
+
+
+def encode_shape(shape: RoutingShape) -> tuple[int, ...]:
+    if shape[1] not in LAYOUTS:
+        raise InvalidArgument(f"shape.layout is {shape[1]!r}; it must be one of {LAYOUTS}")
+    return (shape[0], LAYOUTS.index(shape[1]), *shape[2:7], int(shape[7]), *shape[8:])
+
+
+class Handle:
+    """The routing of one dispatch, for any number of later combines and repeat dispatches.
+
+    ``shape`` and the int32 vectors ``sent`` and ``received`` are its whole state, and
+    ``Handle(shape, sent, received)`` rebuilds it. The other arrays are views of those two, on the exchange's
+    device. Without a host wait, only the first ``rank_starts[-1]`` entries of ``sources``, ``slot_rows`` and
+    ``slot_weights`` are defined.
+    """
+
+    sent: Array
+    received: Array
+    _fields: tuple[int, ...]
+    #: The router weights as autograd knows them; None if the dispatch was not recorded.
+    _link: Array | None = None
+
+    def __init__(self, shape: RoutingShape, sent: Array, received: Array) -> None:
+        self._fields, self.sent, self.received = encode_shape(shape), sent, received
+        offsets = _native.offsets_of(self._fields)
+        for name, array in (("sent", sent), ("received", received)):
+            words = offsets[f"{name}_words"]
+            if not str(array.dtype).endswith(".int32") and str(array.dtype) != "int32":
+                raise InvalidArgument(f"{name} has dtype {array.dtype}; it must be int32")
+            if len(array.shape) != 1 or array.shape[0] < words:
+                raise InvalidArgument(f"{name} has shape {tuple(array.shape)}; the routing needs ({words},)")
+
+    @property
+    def shape(self) -> RoutingShape:
+        return decode_shape(self._fields)
+
+    @property
+    def counts(self) -> Array:
+        """int32 [local experts]: the rows of each local expert, without padding."""
+        return self._part("counts", self.sent, (self.shape.local_experts,))
+
+    @property
+    def offsets(self) -> Array:
+        """int32 [local experts]: the first row of each local expert."""
+        return self._part("offsets", self.sent, (self.shape.local_experts,))
+
+    @property
+    def rank_starts(self) -> Array:
+        """int32 [ranks + 1]: the tokens received from the ranks before each. The last entry is the total."""
+        return self._part("rank_starts", self.sent, (self.shape.ranks + 1,))
+
+    @property
+    def sources(self) -> Array:
+        """int32 [received, 2]: the rank that sent each received token, and the token's index there."""
+        return self._part("sources", self.received, (self.shape.received, 4))[:, :2]
+
+    @property
+    def slot_rows(self) -> Array:
+        """int32 [received, top_k]: the output row of each slot, or -1 if its expert is not here."""
+        return self._part("slot_rows", self.received, (self.shape.received, self.shape.top_k))
+
+    @property
+    def slot_weights(self) -> Array:
+        """float32 [received, top_k]: the router weight of each slot, or 0 if its expert is not here."""
+        words = self._part("weights", self.received, (self.shape.received, self.shape.top_k))
+        return words.view(framework_of(words).dtype("float32"))
+
+    def _part(self, name: str, words: Array, size: tuple[int, ...]) -> Array:
+        return framework_of(words).handle_part(words, self._fields, name, size)
+
+
+class Dispatched(Handle):
+    """The rows that a rank received, and their routing.
+
+    Attributes:
+        x: [rows, hidden], or [local experts, capacity, hidden] for slabs.
+        scales: The scales that were sent or made by quantising, with the leading dimensions of ``x``.
+        topk_idx: Rank layout: [rows, top_k] local expert ids, -1 elsewhere. None when repeating.
+    """
+
+    def __init__(
+        self,
+        x: Array,
+        scales: Array | None,
+        topk_idx: Array | None,
+        row_weights: Array | None,
+        host_counts: Any,
+        fields: tuple[int, ...],
+        sent: Array,
+        received: Array,
+    ) -> None:
+        self.x = x
+        self.scales = scales
+        self.topk_idx = topk_idx
+        self._row_weights = row_weights
+        self._host_counts = host_counts
+        self._fields = fields
+        self.sent = sent
+        self.received = received
+
+    @property
+    def topk_weights(self) -> Array | None:
+        """Rank layout, if weights were sent: float32 [rows, top_k], 0 where ``topk_idx`` is -1."""
+        if self.topk_idx is None or not self.shape.has_weights:
+            return None
+        return self.slot_weights if self._link is None else self._link
+
+    @property
+    def row_weights(self) -> Array | None:
+        """Expert and slab layouts, if weights were sent: float32, one for each row. None when repeating."""
+        return None if self._row_weights is None else self._row_weights.reshape(self.x.shape[:-1])
+
+    @property
+    def host_counts(self) -> list[int] | None:
+        """``counts`` as a list, after a host wait. Reading it does not wait for the device."""
+        counts = self._host_counts
+        return counts if counts is None or isinstance(counts, list) else list(counts.tolist())
+
+    @property
+    def handle(self) -> Handle:
+        """The routing alone, which does not keep the rows alive."""
+        handle = Handle.__new__(Handle)
+        handle._fields, handle.sent, handle.received = self._fields, self.sent, self.received
+        handle._link = self._link
+        return handle

@@ -1,0 +1,244 @@
+"""The life of an exchange: construction, inspection, faults and the end."""
+
+import atexit
+import contextlib
+import itertools
+import logging
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from types import TracebackType
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+from moeferry import _native
+from moeferry._arrays import Array, Arrays, dtype_code, framework_of, parse_device
+from moeferry._errors import Error, InvalidArgument
+from moeferry._group import as_group
+
+SelfT = TypeVar("SelfT", bound="Lifecycle")
+ResultT = TypeVar("ResultT")
+
+#: Lets the exit handler, and operators that can only take a string, find an exchange. It owns none.
+EXCHANGES: "weakref.WeakValueDictionary[str, Lifecycle]" = weakref.WeakValueDictionary()
+_serial_numbers = itertools.count()
+
+
+class Stats(NamedTuple):
+    calls: int
+    tokens_per_expert: list[int]  #: Rows received by each expert id, repeats aside; 0 for other ranks' experts.
+    wait_seconds: list[float]  #: Time spent waiting for each rank to enter a call.
+
+
+class Lifecycle:
+    """The part of ``Exchange`` that moves no tokens."""
+
+    def __init__(
+        self,
+        group: Any,
+        *,
+        num_experts: int = 0,
+        hidden: int = 0,
+        top_k: int = 0,
+        max_tokens: int = 0,
+        dtype: Any = "bfloat16",
+        device: Any = "cpu",
+        timeout: float | None = None,
+        placement: Iterable[int] | None = None,
+        arena_bytes: int = 0,
+        split_tokens: int = 0,
+        zero_copy_slots: int = 0,
+        zero_copy_rows: int = 0,
+        maskable: bool = False,
+        num_sms: int = 0,
+    ) -> None:
+        """Collective. All ranks pass the same values, except for the device's index, timeout and num_sms.
+
+        Args:
+            group: A ``Group``, a ``torch.distributed`` process group, or an mpi4py communicator.
+            num_experts: The default of each call; may be 0 if every call names its own.
+            hidden, top_k, max_tokens, dtype: Size the arena; calls may use any other shape. ``max_tokens`` is
+                also each call's default limit on the tokens of one rank.
+            device: "cpu", "cuda" (PyTorch's current device), "cuda:1" or a ``torch.device``.
+            timeout: The longest wait for a peer, in seconds. None: MOEFERRY_TIMEOUT, else 30 minutes.
+            placement: The rank of each expert. None: contiguous, and as even as possible.
+            arena_bytes: Sizes the staging area directly. Owned calls of any size stream through it.
+            split_tokens: Reserves room for ``start_dispatch`` and ``start_combine`` of this many tokens.
+            zero_copy_slots: A zero-copy view keeps its contents until this many more zero-copy dispatches
+                have started. 0 reserves no room for them.
+            zero_copy_rows: Rows of each such slot. 0: ranks * max_tokens, the rank layout's worst case.
+            maskable: Allows ``set_masked``, and masks a silent rank in split calls instead of failing.
+            num_sms: The default budget of a call, in SMs or CPU threads. 0 picks one.
+        """
+        native_group = as_group(group)._native
+        try:
+            options = _make_options(
+                num_experts=num_experts,
+                hidden=hidden,
+                top_k=top_k,
+                max_tokens=max_tokens,
+                dtype=dtype,
+                device=device,
+                timeout=timeout or 0.0,
+                placement=[] if placement is None else placement,
+                arena_bytes=arena_bytes,
+                split_tokens=split_tokens,
+                zero_copy_slots=zero_copy_slots,
+                zero_copy_rows=zero_copy_rows,
+                maskable=bool(maskable),
+                num_sms=num_sms,
+            )
+        except InvalidArgument as error:
+            # The peers are in the rendezvous: join it with options that fail there too.
+            with contextlib.suppress(Error):
+                _native.Exchange(native_group, _make_options(num_experts=-1))
+            error.ranks = [native_group.rank]
+            raise
+        self._adopt(_native.Exchange(native_group, options))
+
+    def _adopt(self, native: _native.Exchange) -> None:
+        self._native = native
+        options = native.options
+        self.rank: int = native.rank
+        self.size: int = native.size
+        #: For each rank, its rank in the group from which the first exchange was made. See ``shrink``.
+        self.original_ranks: list[int] = native.original_ranks
+        self.id: int = native.id
+        self.device: str = f"cuda:{options.device_index}" if options.cuda else "cpu"
+        self.num_experts: int = options.num_experts
+        self.max_tokens: int = options.max_tokens
+        self.timeout: float = options.timeout
+        #: The bytes that this rank shares with its peers.
+        self.arena_bytes: int = native.arena_bytes
+        #: The global ids of this rank's experts, ascending.
+        self.local_experts: list[int] = self.experts_of(self.rank) if self.num_experts else []
+
+        # Compiled graphs are cached under this key, so it holds all that their shapes depend on.
+        shapes = (self.rank, self.size, self.num_experts, len(self.local_experts), self.max_tokens)
+        self._key = f"{_native.version()}{shapes}{next(_serial_numbers)}"
+        self._pid = os.getpid()
+        self._by_type: dict[type, Arrays] = {}
+        if "torch" in sys.modules:
+            # A compiled region cannot do this set-up itself.
+            self._arrays_for(sys.modules["torch"].empty(0, device="cpu"))
+        EXCHANGES[self._key] = self
+
+    def experts_of(self, rank: int, num_experts: int = 0) -> list[int]:
+        """The global ids of a rank's experts, ascending. ``num_experts`` 0 takes the exchange's."""
+        return self._native.experts_of(rank, num_experts)
+
+    def check(self) -> None:
+        """Waits for this rank's queued eager calls, then raises the error of any call that has failed."""
+        self._native.check()
+
+    def stats(self) -> Stats:
+        """Counters since construction, for finding the hot expert and the slow rank."""
+        return Stats(*self._native.stats())
+
+    def close(self) -> None:
+        """Lets queued calls end and frees everything. Waits for no peer. Raises an error nobody has seen."""
+        self._native.close()
+
+    def abort(self) -> None:
+        """From any thread: fails this rank's waits and its peers', finalizes what is attached, and frees."""
+        self._native.abort()
+
+    def attach(self, resource: Any, finalize: Callable[[], object] | None = None) -> None:
+        """Runs ``finalize`` (by default ``resource.close``) at close or abort, once for each resource."""
+        self._native.attach(resource, resource.close if finalize is None else finalize)
+
+    def shrink(self: SelfT, place: Callable[[list[int]], Sequence[int]] | None = None) -> SelfT:
+        """After a fault: the ranks that call this agree on who is left, and get a new exchange.
+
+        This one is closed. ``place`` is given the survivors' old ranks, and returns the new placement.
+        """
+        survivor = type(self).__new__(type(self))
+        survivor._adopt(self._native.shrink(place))
+        return survivor
+
+    def reject(self, message: str) -> NoReturn:
+        """Raises ``InvalidArgument`` in place of a call, and makes that call fail on the peers too."""
+        self._native.reject(self._current_stream())
+        raise InvalidArgument(message, [self.rank])
+
+    def __enter__(self: SelfT) -> SelfT:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        # An error from closing must not hide the one that is on its way out.
+        if error is None:
+            self.close()
+        else:
+            self._close_and_log()
+
+    def __repr__(self) -> str:
+        return f"Exchange(rank={self.rank}, size={self.size}, device={self.device!r})"
+
+    def _close_and_log(self) -> None:
+        try:
+            self.close()
+        except Exception as error:
+            logging.getLogger("moeferry").error("rank %d, while closing: %s", self.rank, error)
+
+    def _arrays_for(self, x: Array) -> Arrays:
+        arrays = self._by_type.get(type(x))
+        if arrays is None:
+            try:
+                arrays = self._by_type[type(x)] = framework_of(x)(self.device)
+            except InvalidArgument as error:
+                self.reject(f"x {error}")
+        return arrays
+
+    def _current_stream(self) -> int:
+        if self.device == "cpu" or "torch" not in sys.modules:
+            return 0
+        return int(sys.modules["torch"].cuda.current_stream(self.device).cuda_stream)
+
+    def _on_stream(self, stream: Any, call: Callable[..., ResultT], *args: Any) -> ResultT:
+        if stream is None or self.device == "cpu":
+            return call(*args)
+        import torch
+
+        if not isinstance(stream, torch.cuda.Stream) or str(stream.device) != self.device:
+            self.reject(f"stream is {stream!r}; it must be a torch.cuda.Stream on {self.device}")
+        with torch.cuda.stream(stream):
+            return call(*args)
+
+    def _stream_address(self, stream: Any) -> int:
+        return self._on_stream(stream, self._current_stream)
+
+
+def _make_options(*, dtype: Any = "bfloat16", device: Any = "cpu", **values: Any) -> _native.Options:
+    options = _native.Options()
+    options.dtype = dtype_code(dtype)
+    options.cuda, options.device_index = parse_device(device)
+    for name, value in values.items():
+        try:
+            setattr(options, name, [int(rank) for rank in value] if name == "placement" else value)
+        except (TypeError, ValueError, AttributeError):
+            raise InvalidArgument(f"{name} is {value!r}, which is of the wrong type or out of range") from None
+    return options
+
+
+def arena_bytes_for(ranks: int, **options: Any) -> int:
+    """The bytes that ``Exchange(group, **options)`` would map on each of ``ranks`` ranks. Local."""
+    return _native.arena_bytes_for(_make_options(**options), ranks)
+
+
+def abort_all(exchanges: Iterable[Lifecycle] | None = None) -> None:
+    """Aborts the communication of all before it finalizes or frees anything. None: all of this process."""
+    _native.abort_all([each._native for each in (_own_exchanges() if exchanges is None else exchanges)])
+
+
+def _own_exchanges() -> list[Lifecycle]:
+    # A forked child inherits the objects, but they remain its parent's.
+    return [each for each in list(EXCHANGES.values()) if each._pid == os.getpid()]
+
+
+@atexit.register
+def _close_all() -> None:
+    # Attached finalizers are Python code, so this cannot be left to the destructors.
+    for exchange in _own_exchanges():
+        exchange._close_and_log()
