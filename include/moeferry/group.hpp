@@ -13,6 +13,8 @@ namespace moeferry {
 class Group {
  public:
   /// Writes every rank's `mine`, in rank order, to `all`. Every rank passes the same size.
+  /// An exchange's constructor calls it once, on its own thread, and lets its exceptions through. It cannot
+  /// be interrupted from outside, so it needs a deadline of its own.
   using AllGather = std::function<void(std::span<const std::byte> mine, std::span<std::byte> all)>;
 
   Group(int rank, int size, AllGather all_gather);
@@ -22,7 +24,8 @@ class Group {
   int rank() const noexcept;
   int size() const noexcept;
 
-  /// Aborts every open exchange that this rank made from the group, as abort_all() does.
+  /// Aborts every open exchange that this rank made from the group, as abort_all() does, and any that
+  /// it is constructing.
   void abort() const noexcept;
 
   struct State;

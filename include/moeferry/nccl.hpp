@@ -1,0 +1,27 @@
+#pragma once
+
+// Ends NCCL or RCCL communicators without the hang that comes from finalizing them in different orders.
+
+#include <chrono>
+#include <span>
+#include <string>
+
+namespace moeferry {
+
+struct FinalizeOptions {
+  /// How long to wait for the other ranks before the communicators are aborted.
+  std::chrono::duration<double> timeout{30};
+  /// The library that made the communicators. Empty: the NCCL or RCCL that this process has loaded.
+  std::string library;
+};
+
+/// Finalizes the communicators (`ncclComm_t`) inside one NCCL group, then destroys them. Ranks may pass
+/// different sets in any order. Null and repeated entries are skipped.
+///
+/// Throws PeerTimeout if the deadline passes and SystemError if NCCL reports an error. In both cases the
+/// communicators are aborted, and must not be used again. InvalidArgument (a bad timeout, no such library)
+/// leaves them untouched. NCCL runs on other threads, so this returns soon after the deadline whatever NCCL
+/// does.
+void finalize_communicators(std::span<void* const> communicators, const FinalizeOptions& options = {});
+
+}  // namespace moeferry

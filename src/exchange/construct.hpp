@@ -1,0 +1,20 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "exchange/lifecycle.hpp"
+#include "exchange/state.hpp"
+#include "group/mesh.hpp"
+
+namespace moeferry {
+
+/// Ends a construction's waits at the options' timeout, on their interruption, and on Group::abort().
+Patience patience_for(const Origin& origin);
+
+/// Collective. Checks the options, maps the arenas and starts the back end.
+std::shared_ptr<Exchange::State> construct(std::unique_ptr<Mesh> mesh, const Origin& origin,
+                                           std::vector<int> original_ranks);
+
+}  // namespace moeferry

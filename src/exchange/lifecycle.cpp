@@ -1,0 +1,154 @@
+// An open exchange: its calls' entry, its faults, and the thread that watches its peers.
+
+#include "exchange/lifecycle.hpp"
+
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "core/text.hpp"
+#include "exchange/report.hpp"
+#include "group/system.hpp"
+
+namespace moeferry {
+namespace {
+
+/// How soon peers learn of a fault that a kernel met while its caller was not looking.
+constexpr Seconds kWatchPeriod{0.1};
+/// Lets a call that needs nothing more from a dead peer finish.
+constexpr Seconds kGraceAfterLoss{1.0};
+
+}  // namespace
+
+std::shared_ptr<Lifecycle> Lifecycle::create(int rank, Origin origin) {
+  // A forked child has neither the watcher nor a usable CUDA context, and its goodbye would be the parent's.
+  return {new Lifecycle(rank, std::move(origin)), [](Lifecycle* lifecycle) {
+            if (!lifecycle->fork_guard_.in_child()) delete lifecycle;
+          }};
+}
+
+Lifecycle::Lifecycle(int rank, Origin origin) : rank_(rank), origin_(std::move(origin)) {}
+
+Lifecycle::~Lifecycle() { take_mesh(); }
+
+void Lifecycle::start(std::unique_ptr<Mesh> mesh, std::shared_ptr<Backend> backend) {
+  mesh_ = std::move(mesh);
+  backend_ = std::move(backend);
+  if (mesh_->size() > 1) {
+    wake_watcher_ = UniqueFd(eventfd(0, EFD_CLOEXEC));
+    if (!wake_watcher_) throw_errno("create an event descriptor");
+    watching_ = true;
+    watcher_ = start_thread("moeferry-watch", [this] { watch(); });
+  }
+  Roster& roster = *origin_.roster;
+  const std::lock_guard lock(roster.mutex);
+  std::erase_if(roster.exchanges, [](const std::weak_ptr<Lifecycle>& entry) { return entry.expired(); });
+  roster.exchanges.push_back(weak_from_this());
+}
+
+std::shared_ptr<Backend> Lifecycle::enter() {
+  check_process();
+  const std::lock_guard lock(mutex_);
+  raise_fault();
+  check_not_ended();
+  return backend_;
+}
+
+void Lifecycle::fail(const Error& error) {
+  const std::lock_guard lock(mutex_);
+  record(error);
+  fault_seen_ = true;
+  fault_->raise();
+}
+
+void Lifecycle::raise_if_failed() {
+  const std::lock_guard lock(mutex_);
+  raise_fault();
+}
+
+void Lifecycle::poll() {
+  if (!origin_.options.interrupted) return;
+  if (const std::lock_guard lock(mutex_); ended_) return;
+  if (Patience{{}, origin_.options.interrupted}.is_interrupted())
+    abort({shared_from_this()}, "was interrupted");
+}
+
+void Lifecycle::attach(const void* resource, std::function<void()> finalize) {
+  if (resource == nullptr) throw InvalidArgument("attach: resource is null", {rank_});
+  if (!finalize) throw InvalidArgument("attach: finalize is empty", {rank_});
+  check_process();
+  const std::lock_guard lock(mutex_);
+  check_not_ended();
+  if (std::ranges::count(attachments_, resource, &Attachment::resource) == 0) {
+    attachments_.push_back({resource, std::move(finalize)});
+  }
+}
+
+void Lifecycle::check_process() const {
+  if (fork_guard_.in_child()) throw InvalidArgument("an exchange cannot be used in a forked child", {rank_});
+}
+
+void Lifecycle::check_not_ended() const {
+  if (ended_) throw InvalidArgument("the exchange is closed", {rank_});
+}
+
+void Lifecycle::raise_fault() {
+  if (!fault_) return;
+  fault_seen_ = true;
+  fault_->raise();
+}
+
+void Lifecycle::record(const Error& error) {
+  if (fault_) return;
+  fault_ = mesh_ ? mesh_->announce(error) : error;
+  if (backend_) backend_->halt();
+}
+
+void Lifecycle::catch_up() {
+  if (!mesh_ || !backend_) return;
+  mesh_->pump();
+  // The fault goes first, so that no wait blames a rank that only left because of it.
+  if (mesh_->fault()) record(*mesh_->fault());
+  if (const std::optional<Error> error = fault_ ? std::nullopt : fatal_error(*backend_)) record(*error);
+
+  std::vector<int> lost;
+  for (int rank = 0; rank < mesh_->size(); ++rank) {
+    const Mesh::Presence presence = mesh_->presence(rank);
+    if (presence != Mesh::Presence::kHere) backend_->mark_gone(rank);
+    if (presence == Mesh::Presence::kLost) lost.push_back(rank);
+  }
+  if (lost.empty() || origin_.options.maskable || fault_) return;
+  if (!grace_) grace_.emplace(kGraceAfterLoss);
+  if (grace_->passed()) record(PeerLost(text(name_ranks(lost), " died, or exited without closing"), lost));
+}
+
+void Lifecycle::watch() {
+  while (watching_) {
+    std::vector<pollfd> fds;
+    const std::optional<Error> error = error_of([&] {
+      const std::lock_guard lock(mutex_);
+      catch_up();
+      fds = mesh_->watched();
+    });
+    if (error) log_failure(describe("watching its peers"), error->what());
+    fds.push_back({wake_watcher_.get(), POLLIN, 0});
+    wait_readable(std::move(fds), kWatchPeriod);
+  }
+}
+
+std::unique_ptr<Mesh> Lifecycle::take_mesh() {
+  const std::lock_guard stopping(watcher_mutex_);
+  if (watcher_.joinable()) {
+    watching_ = false;
+    eventfd_write(wake_watcher_.get(), 1);
+    watcher_.join();
+    wake_watcher_ = {};
+  }
+  const std::lock_guard lock(mutex_);
+  return std::move(mesh_);
+}
+
+std::string Lifecycle::describe(const char* activity) const { return text("rank ", rank_, ", ", activity); }
+
+}  // namespace moeferry

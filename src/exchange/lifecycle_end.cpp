@@ -1,0 +1,177 @@
+// The three ways in which an exchange ends: close, abort and shrink.
+
+#include <algorithm>
+#include <ranges>
+#include <set>
+#include <utility>
+
+#include "core/text.hpp"
+#include "exchange/lifecycle.hpp"
+#include "exchange/report.hpp"
+#include "group/errand.hpp"
+#include "group/system.hpp"
+
+namespace moeferry {
+namespace {
+
+/// The longest that a caller waits for the device. What is left then goes on in the background.
+constexpr Seconds kDevicePatience{0.4};
+
+Errand::Where on_thread_if(bool may_block) {
+  return may_block ? Errand::Where::kOnThread : Errand::Where::kHere;
+}
+
+bool is_fatal(const Error& error) {
+  return error.status() == Status::kPeerTimeout || error.status() == Status::kPeerLost ||
+         error.status() == Status::kAborted;
+}
+
+/// Keeps the first of a clean-up's failures for the caller, and logs the others.
+class Failures {
+ public:
+  explicit Failures(std::string who) : who_(std::move(who)) {}
+
+  void add(const std::optional<Error>& error) {
+    if (error && first_) log_failure(who_, error->what());
+    if (!first_) first_ = error;
+  }
+  void raise_first() const {
+    if (first_) first_->raise();
+  }
+
+ private:
+  std::string who_;
+  std::optional<Error> first_;
+};
+
+}  // namespace
+
+std::optional<Lifecycle::Remains> Lifecycle::claim() {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(ended_, true)) return std::nullopt;
+  return Remains{backend_, std::exchange(attachments_, {})};
+}
+
+/// The caller holds another reference, so nothing is freed under the lock.
+void Lifecycle::forget_backend() {
+  const std::lock_guard lock(mutex_);
+  backend_.reset();
+}
+
+void Lifecycle::close() {
+  if (fork_guard_.in_child()) return;
+  std::optional<Remains> remains = claim();
+  if (!remains) return;
+  const std::string who = describe("closing");
+  const bool may_block = on_device() || !remains->backend->idle();
+  Failures failures(who);
+
+  Deadline deadline(kDevicePatience);
+  Errand settling(on_thread_if(may_block), who,
+                  [self = shared_from_this(), backend = remains->backend, may_block] {
+                    self->settle(*backend, may_block);
+                  });
+  settling.wait(deadline);
+  const Seconds patience_left = deadline.left();
+  failures.add(settling.take_error());
+
+  for (const Attachment& attachment : std::views::reverse(remains->attachments)) {
+    failures.add(error_of(attachment.finalize));
+  }
+
+  // Whichever errand ends last frees the back end.
+  deadline = Deadline(patience_left);
+  Errand(on_thread_if(may_block), who, [backend = std::move(remains->backend)] {}).wait(deadline);
+  failures.raise_first();
+}
+
+/// Lets the queued calls end, still watching the peers for them, and then says goodbye.
+void Lifecycle::settle(Backend& backend, bool drain) {
+  Failures failures(describe("closing"));
+  if (drain) failures.add(error_of([&] { backend.drain(); }));
+  failures.add(error_of([&] {
+    const std::lock_guard lock(mutex_);
+    catch_up();
+    const std::optional<Error> unseen = take_error(backend);
+    if (!unseen) return;
+    if (!is_fatal(*unseen)) unseen->raise();
+    record(*unseen);
+    if (!fault_seen_) raise_fault();
+  }));
+  take_mesh();
+  forget_backend();
+  failures.raise_first();
+}
+
+void Lifecycle::close_and_log() noexcept {
+  if (const std::optional<Error> error = error_of([this] { close(); })) {
+    log_failure(describe("closing"), error->what());
+  }
+}
+
+void Lifecycle::cut(const char* verb) {
+  abort_requested_ = true;
+  if (const std::lock_guard lock(mutex_); backend_) record(Aborted(text("rank ", rank_, " ", verb), {rank_}));
+  take_mesh();
+}
+
+void Lifecycle::abort(const std::vector<std::shared_ptr<Lifecycle>>& all, const char* verb) noexcept {
+  const auto attempt = [](const Lifecycle& owner, const std::function<void()>& step) {
+    if (const std::optional<Error> error = error_of(step))
+      log_failure(owner.describe("aborting"), error->what());
+  };
+
+  std::vector<std::pair<Lifecycle*, Remains>> claimed;
+  for (const std::shared_ptr<Lifecycle>& owner : all) {
+    if (owner->fork_guard_.in_child()) continue;
+    attempt(*owner, [&] { owner->cut(verb); });
+    if (std::optional<Remains> remains = owner->claim()) {
+      claimed.emplace_back(owner.get(), std::move(*remains));
+      owner->forget_backend();
+    }
+  }
+
+  std::set<const void*> finalized;
+  for (const auto& [owner, remains] : claimed) {
+    for (const Attachment& attachment : std::views::reverse(remains.attachments)) {
+      if (finalized.insert(attachment.resource).second) attempt(*owner, attachment.finalize);
+    }
+  }
+
+  std::vector<Errand> releases;
+  releases.reserve(claimed.size());
+  for (auto& [owner, remains] : claimed) {
+    // A call on the CPU holds the back end itself, and may be the one that is aborting.
+    releases.emplace_back(on_thread_if(owner->on_device()), owner->describe("aborting"),
+                          [backend = std::move(remains.backend), drain = owner->on_device()] {
+                            if (drain) backend->drain();
+                          });
+  }
+  const Deadline deadline(kDevicePatience);
+  for (Errand& release : releases) release.wait(deadline);
+}
+
+std::unique_ptr<Mesh> Lifecycle::close_for_shrink() {
+  check_process();
+  // Peers stop waiting for a rank that votes, so its queued calls end first. Each has its own deadline.
+  while (true) {
+    std::unique_lock lock(mutex_);
+    if (abort_requested_) raise_fault();
+    check_not_ended();
+    const bool idle = backend_->idle();
+    catch_up();
+    if (idle || fault_) {
+      fault_seen_ = true;
+      break;
+    }
+    lock.unlock();
+    poll();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  std::unique_ptr<Mesh> mesh = take_mesh();
+  close_and_log();
+  if (!mesh) throw Aborted(text("rank ", rank_, " aborted or closed during shrink()"), {rank_});
+  return mesh;
+}
+
+}  // namespace moeferry

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "moeferry/group.hpp"
+
+namespace moeferry {
+
+class Lifecycle;
+class ThreadHub;
+
+/// The exchanges that one rank has made from a group. It outlives the group, whose callback it does not hold.
+struct Roster {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<Lifecycle>> exchanges;
+  /// Calls of Group::abort() so far. A construction gives up when it changes.
+  std::atomic<std::uint64_t> aborts{0};
+};
+
+struct Group::State {
+  int rank;
+  int size;
+  /// Exactly one of these two is set.
+  AllGather all_gather;
+  std::shared_ptr<ThreadHub> hub;
+
+  std::shared_ptr<Roster> roster = std::make_shared<Roster>();
+};
+
+}  // namespace moeferry

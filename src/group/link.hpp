@@ -1,0 +1,75 @@
+#pragma once
+
+#include <poll.h>
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "group/patience.hpp"
+#include "group/unique_fd.hpp"
+
+namespace moeferry {
+
+struct Message {
+  enum class Kind : std::uint16_t {
+    kHello,    ///< Proves that the sender took part in the rendezvous.
+    kStep,     ///< The sender's share of a collective step.
+    kPing,     ///< Asks whether the receiver is waiting too.
+    kPong,     ///< It is.
+    kFault,    ///< An error that ends the exchange on every rank.
+    kVote,     ///< Who the sender thinks is left.
+    kGoodbye,  ///< The sender will make no more calls.
+  };
+
+  Kind kind;
+  std::string body;
+  UniqueFd fd;
+};
+
+/// Framed messages over a stream socket to one peer. Nothing here blocks.
+class Link {
+ public:
+  static constexpr std::uint32_t kMaxBodyBytes = 1 << 16;
+
+  /// A link that has ended.
+  Link() = default;
+  explicit Link(UniqueFd socket);
+
+  /// Queues what the socket does not take at once. `fd`, if any, is duplicated. Once the peer has closed,
+  /// messages are dropped; the ones that it sent before can still be received.
+  void send(Message::Kind kind, const std::string& body = {}, int fd = -1);
+  /// Sends more of the queue, and says whether it is empty now.
+  bool flush();
+  std::optional<Message> receive();
+
+  /// The peer has closed, died or broken the framing, and receive() has nothing more.
+  bool ended() const noexcept { return ended_; }
+  void end() noexcept { ended_ = true; }
+  /// Adds the descriptors that become readable when receive() has news.
+  void watch(std::vector<pollfd>& fds) const;
+
+ private:
+  bool read_up_to(std::size_t bytes);
+  bool process_exited() const;
+
+  struct Outgoing {
+    std::string bytes;
+    UniqueFd fd;
+  };
+
+  UniqueFd socket_;
+  /// A child that the peer forked keeps its socket open, so its death is watched as well.
+  UniqueFd process_;
+  bool ended_ = true;
+  std::deque<Outgoing> outgoing_;
+  std::string partial_;
+  UniqueFd partial_fd_;
+};
+
+/// Sleeps until one of `fds` is readable, a signal arrives or `limit` has passed.
+void wait_readable(std::vector<pollfd> fds, Seconds limit);
+
+}  // namespace moeferry

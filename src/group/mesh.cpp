@@ -1,0 +1,226 @@
+#include "group/mesh.hpp"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "core/text.hpp"
+#include "group/system.hpp"
+#include "group/thread_hub.hpp"
+
+namespace moeferry {
+namespace {
+
+using Kind = Message::Kind;
+
+/// How long a rank that is itself waiting gets to say so.
+constexpr Seconds kPingPatience{0.3};
+/// A peer cannot begin a step before this rank has begun the previous one.
+constexpr std::size_t kMaxStepsAhead = 2;
+
+}  // namespace
+
+PeerLost lost_in_construction(const std::vector<int>& ranks) {
+  return PeerLost(text(name_ranks(ranks), " died or left while the exchange was being constructed"), ranks);
+}
+
+PeerTimeout late_for_construction(const std::vector<int>& ranks, Seconds timeout) {
+  return PeerTimeout(text(name_ranks(ranks), " did not answer within ", timeout.count(),
+                          " s while the exchange was being constructed"),
+                     ranks);
+}
+
+Aborted interruption_of(int rank) { return Aborted(text("rank ", rank, " was interrupted"), {rank}); }
+
+Mesh::Mesh(int rank, int size, std::uint64_t id, Patience patience, std::shared_ptr<ThreadHub> hub)
+    : rank_(rank), id_(id), peers_(size), patience_(std::move(patience)), hub_(std::move(hub)) {}
+
+Mesh::~Mesh() {
+  // If even this fails, the peers see the connection end.
+  error_of([this] { broadcast(Kind::kGoodbye); });
+}
+
+void Mesh::add_link(int rank, Link link) {
+  if (fault_) link.send(Kind::kFault, encode_error(*fault_));
+  peers_[rank].link = std::move(link);
+}
+
+std::vector<std::string> Mesh::all_gather_bytes(const std::string& mine) {
+  std::vector<std::string> all;
+  for (Message& message : take_step(mine, -1)) all.push_back(std::move(message.body));
+  return all;
+}
+
+std::vector<UniqueFd> Mesh::share(int fd) {
+  std::vector<UniqueFd> all;
+  for (Message& message : take_step({}, fd)) all.push_back(std::move(message.fd));
+  together([&] {
+    all[rank_] = UniqueFd(fcntl(fd, F_DUPFD_CLOEXEC, 0));
+    if (!all[rank_]) throw_errno("duplicate a descriptor");
+    for (int rank = 0; rank < size(); ++rank) {
+      if (all[rank]) continue;
+      throw SystemError(text("the descriptor of rank ", rank, " did not arrive (is ulimit -n too low?)"));
+    }
+  });
+  return all;
+}
+
+std::vector<std::shared_ptr<void>> Mesh::share_object(const std::shared_ptr<void>& mine) {
+  together([&] { hub_->lend(id_, rank_, mine); });
+  std::vector<std::shared_ptr<void>> all;
+  together([&] { all = hub_->borrow(id_); });
+  return all;
+}
+
+void Mesh::together(const std::function<void()>& step) {
+  const std::optional<Error> mine = error_of(step);
+  const std::vector<std::string> all =
+      all_gather_bytes(mine ? encode_error(Error(mine->status(), mine->what())) : "");
+  std::vector<int> failed;
+  std::vector<int> failed_alike;
+  for (int rank = 0; rank < size(); ++rank) {
+    if (all[rank].empty()) continue;
+    failed.push_back(rank);
+    if (all[rank] == all[failed.front()]) failed_alike.push_back(rank);
+  }
+  if (failed.empty()) return;
+  const std::optional<Error> first = decode_error(all[failed.front()], size());
+  if (!first) fail_malformed(failed.front());
+  Error(first->status(), text(name_ranks(failed_alike), ": ", first->what()), failed).raise();
+}
+
+std::vector<Message> Mesh::take_step(const std::string& body, int fd) {
+  if (fault_) fault_->raise();
+  if (const std::optional<Error> error = error_of([&] { broadcast(Kind::kStep, body, fd); })) {
+    announce(Error(error->status(), text("rank ", rank_, ": ", error->what()), {rank_})).raise();
+  }
+  peers_[rank_].steps.push_back({Kind::kStep, body, {}});
+  await_step();
+  std::vector<Message> all;
+  for (Peer& peer : peers_) {
+    all.push_back(std::move(peer.steps.front()));
+    peer.steps.pop_front();
+  }
+  return all;
+}
+
+void Mesh::await_step() {
+  Deadline deadline(patience_.timeout);
+  bool pinged = false;
+  while (true) {
+    pump();
+    const std::vector<int> missing = missing_from_step();
+    if (missing.empty()) return;
+    if (fault_) fault_->raise();
+    std::vector<int> lost;
+    for (int rank = 0; rank < size(); ++rank) {
+      // A rank that has its last step behind it may leave, but none may vanish.
+      const bool left_early = presence(rank) == Presence::kLeft && peers_[rank].steps.empty();
+      if (left_early || presence(rank) == Presence::kLost) lost.push_back(rank);
+    }
+    if (!lost.empty()) announce(lost_in_construction(lost)).raise();
+    if (patience_.is_interrupted()) announce(interruption_of(rank_)).raise();
+    if (deadline.passed()) {
+      if (pinged) fail_silent(missing);
+      for (Peer& peer : peers_) peer.answered_ping = false;
+      broadcast(Kind::kPing);
+      pinged = true;
+      deadline = Deadline(kPingPatience);
+    }
+    wait_readable(watched(), std::min(deadline.left(), Patience::kSlice));
+  }
+}
+
+std::vector<int> Mesh::missing_from_step() {
+  std::vector<int> missing;
+  for (int rank = 0; rank < size(); ++rank) {
+    Peer& peer = peers_[rank];
+    if (peer.steps.empty() || (peer.link && !peer.link->flush())) missing.push_back(rank);
+  }
+  return missing;
+}
+
+void Mesh::fail_silent(const std::vector<int>& missing) {
+  // A rank that stopped halfway through sending its share leaves others a step behind. They are not to blame.
+  std::vector<int> silent;
+  for (const int rank : missing) {
+    if (!peers_[rank].answered_ping) silent.push_back(rank);
+  }
+  announce(late_for_construction(silent.empty() ? missing : silent, patience_.timeout)).raise();
+}
+
+void Mesh::fail_malformed(int rank) {
+  announce(PeerLost(text("rank ", rank, " sent a malformed control message"), {rank})).raise();
+}
+
+void Mesh::pump() {
+  for (Peer& peer : peers_) {
+    if (!peer.link) continue;
+    peer.link->flush();
+    while (std::optional<Message> message = peer.link->receive()) {
+      if (!take_in(peer, std::move(*message))) peer.link->end();
+    }
+    if (peer.link->ended() && peer.presence != Presence::kLeft) peer.presence = Presence::kLost;
+  }
+}
+
+bool Mesh::take_in(Peer& peer, Message message) {
+  switch (message.kind) {
+    case Kind::kStep:
+      peer.steps.push_back(std::move(message));
+      return peer.steps.size() <= kMaxStepsAhead;
+    case Kind::kPing:
+      peer.link->send(Kind::kPong);
+      return true;
+    case Kind::kPong:
+      peer.answered_ping = true;
+      return true;
+    case Kind::kFault: {
+      const std::optional<Error> error = decode_error(message.body, size());
+      if (error) adopt(*error);
+      return error.has_value();
+    }
+    case Kind::kVote:
+      peer.vote = std::move(message.body);
+      peer.presence = Presence::kVoting;
+      return true;
+    case Kind::kGoodbye:
+      peer.presence = Presence::kLeft;
+      return false;
+    case Kind::kHello:
+      break;
+  }
+  return false;
+}
+
+std::vector<pollfd> Mesh::watched() const {
+  std::vector<pollfd> fds;
+  for (const Peer& peer : peers_) {
+    if (peer.link) peer.link->watch(fds);
+  }
+  return fds;
+}
+
+const Error& Mesh::announce(const Error& error) {
+  pump();
+  adopt(error);
+  return *fault_;
+}
+
+void Mesh::adopt(const Error& error) {
+  if (fault_) return;
+  fault_ = error;
+  // Every rank passes the fault on. So it precedes each goodbye, and nobody is blamed for leaving after it.
+  broadcast(Kind::kFault, encode_error(error));
+}
+
+void Mesh::send_vote(const std::string& vote) { broadcast(Kind::kVote, vote); }
+
+void Mesh::broadcast(Kind kind, const std::string& body, int fd) {
+  for (Peer& peer : peers_) {
+    if (peer.link) peer.link->send(kind, body, fd);
+  }
+}
+
+}  // namespace moeferry

@@ -1,0 +1,120 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "group/link.hpp"
+#include "group/patience.hpp"
+#include "group/unique_fd.hpp"
+#include "group/wire.hpp"
+#include "moeferry/error.hpp"
+
+namespace moeferry {
+
+class ThreadHub;
+
+/// The control channel of one exchange: a link from this rank to every other. One thread uses it at a time.
+///
+/// All ranks take the collective steps in the same order. A step throws PeerLost, PeerTimeout or Aborted if
+/// it cannot complete, and so do all later ones.
+class Mesh {
+ public:
+  enum class Presence {
+    kHere,
+    kVoting,  ///< Makes no more calls, and wants to shrink.
+    kLeft,    ///< Said goodbye.
+    kLost,    ///< Vanished without a word.
+  };
+
+  /// Has no links yet: see rendezvous.hpp. `hub` is null unless the ranks are threads of one group.
+  Mesh(int rank, int size, std::uint64_t id, Patience patience, std::shared_ptr<ThreadHub> hub);
+  Mesh(const Mesh&) = delete;
+  Mesh& operator=(const Mesh&) = delete;
+  /// Says goodbye.
+  ~Mesh();
+
+  int rank() const noexcept { return rank_; }
+  int size() const noexcept { return static_cast<int>(peers_.size()); }
+  /// Random, never 0, and equal on all ranks.
+  std::uint64_t id() const noexcept { return id_; }
+  const std::shared_ptr<ThreadHub>& hub() const noexcept { return hub_; }
+  const Patience& patience() const noexcept { return patience_; }
+
+  void add_link(int rank, Link link);
+  bool linked(int rank) const { return peers_[rank].link.has_value(); }
+
+  // Collective steps.
+
+  template <class T>
+  std::vector<T> all_gather(const T& mine) {
+    std::vector<T> all;
+    for (const std::string& bytes : all_gather_bytes(bytes_of(mine))) {
+      const std::optional<T> value = from_bytes<T>(bytes);
+      if (!value) fail_malformed(static_cast<int>(all.size()));
+      all.push_back(*value);
+    }
+    return all;
+  }
+  /// Sizes may differ, up to Link::kMaxBodyBytes.
+  std::vector<std::string> all_gather_bytes(const std::string& mine);
+  /// Every rank's descriptor, this one's included.
+  std::vector<UniqueFd> share(int fd);
+  /// Every rank's object. Only for ranks that have a hub().
+  std::vector<std::shared_ptr<void>> share_object(const std::shared_ptr<void>& mine);
+  /// Runs a local step. If it throws on any rank, every rank throws that error, naming that rank.
+  void together(const std::function<void()>& step);
+
+  // Liveness.
+
+  /// Takes in what the peers have sent. Never blocks.
+  void pump();
+  /// The descriptors that become readable when pump() has news. They stay open as long as the mesh.
+  std::vector<pollfd> watched() const;
+  Presence presence(int rank) const { return peers_[rank].presence; }
+  bool gone(int rank) const { return presence(rank) == Presence::kLeft || presence(rank) == Presence::kLost; }
+  /// The first fault that this rank has announced or heard of.
+  const std::optional<Error>& fault() const noexcept { return fault_; }
+  /// Makes `error` the fault and tells the peers, unless there is one already or a peer has sent one.
+  const Error& announce(const Error& error);
+
+  void send_vote(const std::string& vote);
+  /// The latest from `rank`; empty if it has sent none.
+  const std::string& vote_of(int rank) const { return peers_[rank].vote; }
+  [[noreturn]] void fail_malformed(int rank);
+
+ private:
+  struct Peer {
+    std::optional<Link> link;
+    Presence presence = Presence::kHere;
+    std::deque<Message> steps;
+    std::string vote;
+    bool answered_ping = false;
+  };
+
+  std::vector<Message> take_step(const std::string& body, int fd);
+  void await_step();
+  std::vector<int> missing_from_step();
+  [[noreturn]] void fail_silent(const std::vector<int>& missing);
+  bool take_in(Peer& peer, Message message);
+  void adopt(const Error& error);
+  void broadcast(Message::Kind kind, const std::string& body = {}, int fd = -1);
+
+  int rank_;
+  std::uint64_t id_;
+  std::vector<Peer> peers_;
+  Patience patience_;
+  std::shared_ptr<ThreadHub> hub_;
+  std::optional<Error> fault_;
+};
+
+/// Why a collective step could not complete.
+PeerLost lost_in_construction(const std::vector<int>& ranks);
+PeerTimeout late_for_construction(const std::vector<int>& ranks, Seconds timeout);
+Aborted interruption_of(int rank);
+
+}  // namespace moeferry

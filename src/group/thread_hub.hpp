@@ -1,0 +1,47 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "group/patience.hpp"
+#include "moeferry/error.hpp"
+
+namespace moeferry {
+
+/// Where the ranks of one Group::threads meet.
+class ThreadHub {
+ public:
+  explicit ThreadHub(int size) : size_(size) {}
+
+  /// Every rank's `mine`, which is not empty. A failure reaches all who have arrived; then the hub starts
+  /// afresh.
+  std::vector<std::string> all_gather(int rank, const std::string& mine, const Patience& patience);
+
+  /// Offers `object` under `key` for as long as it lives.
+  void lend(std::uint64_t key, int rank, const std::shared_ptr<void>& object);
+  /// What every rank has lent under `key`.
+  std::vector<std::shared_ptr<void>> borrow(std::uint64_t key);
+
+ private:
+  struct Round {
+    std::vector<std::string> shares;
+    std::optional<Error> failure;
+  };
+
+  void end_round(std::optional<Error> failure);
+
+  const int size_;
+  std::mutex mutex_;
+  std::condition_variable round_ended_;
+  std::shared_ptr<Round> round_;
+  std::map<std::pair<std::uint64_t, int>, std::weak_ptr<void>> lent_;
+};
+
+}  // namespace moeferry

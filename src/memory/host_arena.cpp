@@ -1,0 +1,75 @@
+#include "memory/host_arena.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <memory>
+#include <vector>
+
+#include "core/text.hpp"
+#include "group/mesh.hpp"
+#include "group/system.hpp"
+
+namespace moeferry {
+namespace {
+
+using Mappings = std::vector<std::shared_ptr<void>>;
+
+/// With these no peer can truncate an arena, which would kill its readers with SIGBUS.
+constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
+
+UniqueFd create_arena(std::int64_t bytes) {
+  UniqueFd fd(memfd_create("moeferry-arena", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!fd) throw_errno("create shared memory");
+  if (ftruncate(fd.get(), bytes) != 0) throw_errno(text("size an arena of ", bytes, " bytes"));
+  if (fcntl(fd.get(), F_ADD_SEALS, kSeals) != 0) throw_errno("seal an arena");
+  return fd;
+}
+
+std::shared_ptr<void> map_arena(const UniqueFd& fd, std::int64_t bytes, int owner) {
+  const int seals = fcntl(fd.get(), F_GET_SEALS);
+  if (seals < 0 || (seals & kSeals) != kSeals) {
+    throw SystemError(text("the arena of rank ", owner, " is not sealed shared memory"));
+  }
+  struct stat file = {};
+  if (fstat(fd.get(), &file) != 0) throw_errno("read the size of an arena");
+  if (file.st_size != bytes) {
+    throw Mismatch(text("the arena of rank ", owner, " has ", file.st_size, " bytes, not ", bytes));
+  }
+  void* base = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd.get(), 0);
+  if (base == MAP_FAILED) throw_errno(text("map an arena of ", bytes, " bytes"));
+  return {base, [bytes](void* address) { munmap(address, bytes); }};
+}
+
+Mappings map_between_processes(Mesh& mesh, std::int64_t bytes) {
+  UniqueFd mine;
+  mesh.together([&] { mine = create_arena(bytes); });
+  const std::vector<UniqueFd> all = mesh.share(mine.get());
+  Mappings mappings;
+  mesh.together([&] {
+    for (int rank = 0; rank < mesh.size(); ++rank) mappings.push_back(map_arena(all[rank], bytes, rank));
+  });
+  return mappings;
+}
+
+/// One address for each arena saves page tables, and lets ThreadSanitizer see races between ranks.
+Mappings map_between_threads(Mesh& mesh, std::int64_t bytes) {
+  std::shared_ptr<void> mine;
+  mesh.together([&] { mine = map_arena(create_arena(bytes), bytes, mesh.rank()); });
+  return mesh.share_object(mine);
+}
+
+}  // namespace
+
+Arenas map_host_arenas(Mesh& mesh, std::int64_t bytes) {
+  const auto mappings = std::make_shared<Mappings>(mesh.hub() ? map_between_threads(mesh, bytes)
+                                                              : map_between_processes(mesh, bytes));
+  Arenas arenas;
+  for (const std::shared_ptr<void>& mapping : *mappings)
+    arenas.base.push_back(static_cast<std::byte*>(mapping.get()));
+  arenas.mappings = mappings;
+  return arenas;
+}
+
+}  // namespace moeferry
