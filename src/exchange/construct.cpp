@@ -92,7 +92,7 @@ std::shared_ptr<Backend> make_backend(BackendSetup setup) {
 
 }  // namespace
 
-Patience patience_for(const Origin& origin) {
+WaitLimits limits_for(const Origin& origin) {
   // A bad timeout is reported to all ranks together later, and that takes a mesh with some timeout.
   Seconds timeout = std::chrono::minutes(30);
   error_of([&] { timeout = resolve_timeout(origin.options); });
@@ -146,7 +146,7 @@ Exchange::Exchange(const Group& group, const Options& options) {
   const Origin origin{options, group.state().roster};
   std::vector<int> ranks(group.size());
   std::iota(ranks.begin(), ranks.end(), 0);
-  state_ = construct(connect_mesh(group, patience_for(origin)), origin, std::move(ranks));
+  state_ = construct(connect_mesh(group, limits_for(origin)), origin, std::move(ranks));
 }
 
 Exchange::Exchange(std::shared_ptr<State> state) : state_(std::move(state)) {}

@@ -11,7 +11,7 @@
 namespace moeferry {
 
 /// Ends a construction's waits at the options' timeout, on their interruption, and on Group::abort().
-Patience patience_for(const Origin& origin);
+WaitLimits limits_for(const Origin& origin);
 
 /// Collective. Checks the options, maps the arenas and starts the back end.
 std::shared_ptr<Exchange::State> construct(std::unique_ptr<Mesh> mesh, const Origin& origin,

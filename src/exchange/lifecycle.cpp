@@ -70,7 +70,7 @@ void Lifecycle::raise_if_failed() {
 void Lifecycle::poll() {
   if (!origin_.options.interrupted) return;
   if (const std::lock_guard lock(mutex_); ended_) return;
-  if (Patience{{}, origin_.options.interrupted}.is_interrupted())
+  if (WaitLimits{{}, origin_.options.interrupted}.is_interrupted())
     abort({shared_from_this()}, "was interrupted");
 }
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <thread>
 
-#include "group/patience.hpp"
+#include "group/deadline.hpp"
 #include "moeferry/error.hpp"
 
 namespace moeferry {

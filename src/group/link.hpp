@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "group/patience.hpp"
+#include "group/deadline.hpp"
 #include "group/unique_fd.hpp"
 
 namespace moeferry {

@@ -33,8 +33,8 @@ PeerTimeout late_for_construction(const std::vector<int>& ranks, Seconds timeout
 
 Aborted interruption_of(int rank) { return Aborted(text("rank ", rank, " was interrupted"), {rank}); }
 
-Mesh::Mesh(int rank, int size, std::uint64_t id, Patience patience, std::shared_ptr<ThreadHub> hub)
-    : rank_(rank), id_(id), peers_(size), patience_(std::move(patience)), hub_(std::move(hub)) {}
+Mesh::Mesh(int rank, int size, std::uint64_t id, WaitLimits limits, std::shared_ptr<ThreadHub> hub)
+    : rank_(rank), id_(id), peers_(size), limits_(std::move(limits)), hub_(std::move(hub)) {}
 
 Mesh::~Mesh() {
   // If even this fails, the peers see the connection end.
@@ -106,7 +106,7 @@ std::vector<Message> Mesh::take_step(const std::string& body, int fd) {
 }
 
 void Mesh::await_step() {
-  Deadline deadline(patience_.timeout);
+  Deadline deadline(limits_.timeout);
   bool pinged = false;
   while (true) {
     pump();
@@ -120,7 +120,7 @@ void Mesh::await_step() {
       if (left_early || presence(rank) == Presence::kLost) lost.push_back(rank);
     }
     if (!lost.empty()) announce(lost_in_construction(lost)).raise();
-    if (patience_.is_interrupted()) announce(interruption_of(rank_)).raise();
+    if (limits_.is_interrupted()) announce(interruption_of(rank_)).raise();
     if (deadline.passed()) {
       if (pinged) fail_silent(missing);
       for (Peer& peer : peers_) peer.answered_ping = false;
@@ -128,7 +128,7 @@ void Mesh::await_step() {
       pinged = true;
       deadline = Deadline(kPingPatience);
     }
-    wait_readable(watched(), std::min(deadline.left(), Patience::kSlice));
+    wait_readable(watched(), std::min(deadline.left(), WaitLimits::kSlice));
   }
 }
 
@@ -147,7 +147,7 @@ void Mesh::fail_silent(const std::vector<int>& missing) {
   for (const int rank : missing) {
     if (!peers_[rank].answered_ping) silent.push_back(rank);
   }
-  announce(late_for_construction(silent.empty() ? missing : silent, patience_.timeout)).raise();
+  announce(late_for_construction(silent.empty() ? missing : silent, limits_.timeout)).raise();
 }
 
 void Mesh::fail_malformed(int rank) {

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "group/deadline.hpp"
 #include "group/link.hpp"
-#include "group/patience.hpp"
 #include "group/unique_fd.hpp"
 #include "group/wire.hpp"
 #include "moeferry/error.hpp"
@@ -32,7 +32,7 @@ class Mesh {
   };
 
   /// Has no links yet: see rendezvous.hpp. `hub` is null unless the ranks are threads of one group.
-  Mesh(int rank, int size, std::uint64_t id, Patience patience, std::shared_ptr<ThreadHub> hub);
+  Mesh(int rank, int size, std::uint64_t id, WaitLimits limits, std::shared_ptr<ThreadHub> hub);
   Mesh(const Mesh&) = delete;
   Mesh& operator=(const Mesh&) = delete;
   /// Says goodbye.
@@ -43,7 +43,7 @@ class Mesh {
   /// Random, never 0, and equal on all ranks.
   std::uint64_t id() const noexcept { return id_; }
   const std::shared_ptr<ThreadHub>& hub() const noexcept { return hub_; }
-  const Patience& patience() const noexcept { return patience_; }
+  const WaitLimits& limits() const noexcept { return limits_; }
 
   void add_link(int rank, Link link);
   bool linked(int rank) const { return peers_[rank].link.has_value(); }
@@ -107,7 +107,7 @@ class Mesh {
   int rank_;
   std::uint64_t id_;
   std::vector<Peer> peers_;
-  Patience patience_;
+  WaitLimits limits_;
   std::shared_ptr<ThreadHub> hub_;
   std::optional<Error> fault_;
 };

@@ -61,9 +61,9 @@ class Connector {
       : mesh_(mesh), endpoint_(endpoint), cards_(cards), dialed_(cards.size()) {}
 
   void run() {
-    const Patience& patience = mesh_.patience();
-    Deadline deadline(patience.timeout);
-    const Deadline quiet_start(Patience::kSlice);
+    const WaitLimits& limits = mesh_.limits();
+    Deadline deadline(limits.timeout);
+    const Deadline quiet_start(WaitLimits::kSlice);
     while (true) {
       advance(quiet_start.passed());
       mesh_.pump();
@@ -71,10 +71,10 @@ class Connector {
       if (unlinked.empty()) return;
       const std::vector<int> lost = peers_where([&](int peer) { return mesh_.gone(peer); });
       if (!lost.empty()) mesh_.announce(lost_in_construction(lost));
-      if (!mesh_.fault() && patience.is_interrupted()) mesh_.announce(interruption_of(mesh_.rank()));
+      if (!mesh_.fault() && limits.is_interrupted()) mesh_.announce(interruption_of(mesh_.rank()));
       if (mesh_.fault()) deadline.shorten_to(kLinger);
-      if (deadline.passed()) mesh_.announce(late_for_construction(unlinked, patience.timeout)).raise();
-      wait_readable(watched(), std::min(deadline.left(), Patience::kSlice));
+      if (deadline.passed()) mesh_.announce(late_for_construction(unlinked, limits.timeout)).raise();
+      wait_readable(watched(), std::min(deadline.left(), WaitLimits::kSlice));
     }
   }
 
@@ -165,10 +165,10 @@ class Connector {
   std::list<Link> callers_;
 };
 
-std::vector<Card> gather_cards(const Group::State& group, const Card& mine, const Patience& patience) {
+std::vector<Card> gather_cards(const Group::State& group, const Card& mine, const WaitLimits& limits) {
   std::vector<Card> cards(group.size);
   if (group.hub) {
-    std::ranges::transform(group.hub->all_gather(group.rank, bytes_of(mine), patience), cards.begin(),
+    std::ranges::transform(group.hub->all_gather(group.rank, bytes_of(mine), limits), cards.begin(),
                            [](const std::string& bytes) { return *from_bytes<Card>(bytes); });
   } else {
     group.all_gather(std::as_bytes(std::span(&mine, 1)), std::as_writable_bytes(std::span(cards)));
@@ -185,17 +185,17 @@ std::uint64_t mesh_id_of(const std::vector<Card>& cards) {
   return (sum >> 1) | 1;
 }
 
-std::unique_ptr<Mesh> connect_mesh(const Group& group, const Patience& patience) {
+std::unique_ptr<Mesh> connect_mesh(const Group& group, const WaitLimits& limits) {
   Endpoint endpoint;
-  const std::vector<Card> cards = gather_cards(group.state(), endpoint.card(), patience);
-  return connect_mesh(group.rank(), endpoint, cards, patience, group.state().hub);
+  const std::vector<Card> cards = gather_cards(group.state(), endpoint.card(), limits);
+  return connect_mesh(group.rank(), endpoint, cards, limits, group.state().hub);
 }
 
 std::unique_ptr<Mesh> connect_mesh(int rank, Endpoint& endpoint, const std::vector<Card>& cards,
-                                   const Patience& patience, std::shared_ptr<ThreadHub> hub) {
+                                   const WaitLimits& limits, std::shared_ptr<ThreadHub> hub) {
   check_cards(rank, endpoint.card(), cards);
-  auto mesh = std::make_unique<Mesh>(rank, static_cast<int>(cards.size()), mesh_id_of(cards), patience,
-                                     std::move(hub));
+  auto mesh =
+      std::make_unique<Mesh>(rank, static_cast<int>(cards.size()), mesh_id_of(cards), limits, std::move(hub));
   try {
     Connector(*mesh, endpoint, cards).run();
   } catch (const SystemError& error) {

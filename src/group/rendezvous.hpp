@@ -17,11 +17,11 @@ struct Hello {
 };
 
 /// Collective. Calls the group's all-gather once, then links every pair of ranks.
-std::unique_ptr<Mesh> connect_mesh(const Group& group, const Patience& patience);
+std::unique_ptr<Mesh> connect_mesh(const Group& group, const WaitLimits& limits);
 
 /// Links ranks that have each other's cards already. `cards[rank]` is `endpoint`'s.
 std::unique_ptr<Mesh> connect_mesh(int rank, Endpoint& endpoint, const std::vector<Card>& cards,
-                                   const Patience& patience, std::shared_ptr<ThreadHub> hub);
+                                   const WaitLimits& limits, std::shared_ptr<ThreadHub> hub);
 
 std::uint64_t mesh_id_of(const std::vector<Card>& cards);
 

@@ -16,7 +16,7 @@ std::vector<int> absent_from(const std::vector<std::string>& shares) {
 
 }  // namespace
 
-std::vector<std::string> ThreadHub::all_gather(int rank, const std::string& mine, const Patience& patience) {
+std::vector<std::string> ThreadHub::all_gather(int rank, const std::string& mine, const WaitLimits& limits) {
   std::unique_lock lock(mutex_);
   if (!round_) round_ = std::make_shared<Round>(Round{std::vector<std::string>(size_), std::nullopt});
   const std::shared_ptr<Round> round = round_;
@@ -26,11 +26,11 @@ std::vector<std::string> ThreadHub::all_gather(int rank, const std::string& mine
   round->shares[rank] = mine;
   if (absent_from(round->shares).empty()) end_round(std::nullopt);
 
-  const Deadline deadline(patience.timeout);
+  const Deadline deadline(limits.timeout);
   const auto ended = [&] { return round_ != round; };
-  while (!round_ended_.wait_for(lock, std::min(deadline.left(), Patience::kSlice), ended)) {
+  while (!round_ended_.wait_for(lock, std::min(deadline.left(), WaitLimits::kSlice), ended)) {
     lock.unlock();
-    const bool interrupted = patience.is_interrupted();
+    const bool interrupted = limits.is_interrupted();
     lock.lock();
     if (interrupted) {
       // The callback may not say so twice, so this rank gives up even if the round has just succeeded.
@@ -38,7 +38,7 @@ std::vector<std::string> ThreadHub::all_gather(int rank, const std::string& mine
       throw interruption_of(rank);
     }
     if (!ended() && deadline.passed()) {
-      end_round(late_for_construction(absent_from(round->shares), patience.timeout));
+      end_round(late_for_construction(absent_from(round->shares), limits.timeout));
     }
   }
   if (round->failure) round->failure->raise();

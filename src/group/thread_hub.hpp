@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "group/patience.hpp"
+#include "group/deadline.hpp"
 #include "moeferry/error.hpp"
 
 namespace moeferry {
@@ -22,7 +22,7 @@ class ThreadHub {
 
   /// Every rank's `mine`, which is not empty. A failure reaches all who have arrived; then the hub starts
   /// afresh.
-  std::vector<std::string> all_gather(int rank, const std::string& mine, const Patience& patience);
+  std::vector<std::string> all_gather(int rank, const std::string& mine, const WaitLimits& limits);
 
   /// Offers `object` under `key` for as long as it lives.
   void lend(std::uint64_t key, int rank, const std::shared_ptr<void>& object);

@@ -17,12 +17,12 @@ constexpr Seconds kGraceOfBlamed{1.0};
 /// rank.
 class Election {
  public:
-  Election(Mesh& mesh, const Card& mine, const Patience& patience)
-      : mesh_(mesh), mine_(mine), patience_(patience), view_(mesh.size(), kIn) {}
+  Election(Mesh& mesh, const Card& mine, const WaitLimits& limits)
+      : mesh_(mesh), mine_(mine), limits_(limits), view_(mesh.size(), kIn) {}
 
   Survivors run() {
     const Deadline grace(kGraceOfBlamed);
-    Deadline deadline(patience_.timeout);
+    Deadline deadline(limits_.timeout);
     std::string sent;
     while (true) {
       mesh_.pump();
@@ -30,11 +30,11 @@ class Election {
       if (view_ != sent) {
         mesh_.send_vote(bytes_of(mine_) + view_);
         sent = view_;
-        deadline = Deadline(patience_.timeout);
+        deadline = Deadline(limits_.timeout);
       }
       const std::vector<int> pending = members_where([&](int rank) { return view_of(rank) != view_; });
       if (pending.empty()) return result();
-      if (patience_.is_interrupted()) throw interruption_of(mesh_.rank());
+      if (limits_.is_interrupted()) throw interruption_of(mesh_.rank());
 
       const std::vector<int> absent = members_where([&](int rank) { return view_of(rank).empty(); });
       if (deadline.passed()) {
@@ -42,7 +42,7 @@ class Election {
       } else if (grace.passed() && !absent.empty() && std::ranges::includes(blamed(), absent)) {
         drop_silent(absent);
       } else {
-        wait_readable(mesh_.watched(), std::min(deadline.left(), Patience::kSlice));
+        wait_readable(mesh_.watched(), std::min(deadline.left(), WaitLimits::kSlice));
       }
     }
   }
@@ -106,14 +106,14 @@ class Election {
 
   Mesh& mesh_;
   const Card& mine_;
-  const Patience& patience_;
+  const WaitLimits& limits_;
   std::string view_;
 };
 
 }  // namespace
 
-Survivors vote(Mesh& mesh, const Card& mine, const Patience& patience) {
-  return Election(mesh, mine, patience).run();
+Survivors vote(Mesh& mesh, const Card& mine, const WaitLimits& limits) {
+  return Election(mesh, mine, limits).run();
 }
 
 }  // namespace moeferry

@@ -18,6 +18,6 @@ struct Survivors {
 /// Ranks that died or left are dropped at once, ranks that the mesh's fault blames after a short grace, and
 /// other silent ones at the deadline. A silent rank may still be alive, so only a majority can drop it; else
 /// this throws PeerTimeout, as it does on a rank that was dropped. Keep `mesh` until the new one is linked.
-Survivors vote(Mesh& mesh, const Card& mine, const Patience& patience);
+Survivors vote(Mesh& mesh, const Card& mine, const WaitLimits& limits);
 
 }  // namespace moeferry

@@ -24,7 +24,7 @@ class Deadline {
 };
 
 /// What ends a wait for a peer that does not answer.
-struct Patience {
+struct WaitLimits {
   /// The longest that a wait sleeps before it asks `interrupted` again.
   static constexpr Seconds kSlice{0.05};
 
