@@ -1,0 +1,10 @@
+add_library(moeferry_verify STATIC EXCLUDE_FROM_ALL
+  buffers.cpp compare.cpp host_queue.cpp launch_processes.cpp launch_threads.cpp numbers.cpp rank.cpp
+  reference.cpp round_trip.cpp scenario.cpp)
+if(MOEFERRY_CUDA)
+  target_sources(moeferry_verify PRIVATE cuda_queue.cpp)
+endif()
+target_link_libraries(moeferry_verify PUBLIC moeferry_static)
+# The reference rounds each product before adding it.
+target_compile_options(moeferry_verify PRIVATE -ffp-contract=off)
+moeferry_warnings(moeferry_verify)

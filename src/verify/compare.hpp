@@ -1,0 +1,31 @@
+#pragma once
+
+// Compares results with the reference. Each function throws Failure at the first wrong element.
+
+#include <span>
+#include <string>
+
+#include "verify/buffers.hpp"
+#include "verify/reference.hpp"
+
+namespace moeferry::verify {
+
+struct Expected {
+  const Reference& routing;
+  const Reference& payload;  ///< Differs from `routing` in a repeat dispatch.
+  int rank;
+  Layout layout;
+};
+
+/// `where` is called only to name a failure.
+void compare_bytes(std::span<const std::byte> actual, std::span<const std::byte> expected, int element_bytes,
+                   const std::function<std::string()>& where);
+
+/// The handle's public arrays, the counts, the local ids and the row weights.
+void compare_routing(Buffers& buffers, const Dispatched& actual, const Expected& expected);
+/// The rows, their scales and their padding.
+void compare_rows(Buffers& buffers, const Dispatched& actual, const Expected& expected);
+/// Returns the error relative to the result's norm, which only `fp8_wire` allows to be above 0.
+double compare_combined(const Bytes& actual, const Reference& reference, int rank);
+
+}  // namespace moeferry::verify

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "verify/rank.hpp"
+
+namespace moeferry::verify {
+
+using RankBody = std::function<void(Rank&)>;
+
+/// Runs `body` on a seat. Returns what it threw, or nothing if it passed or was only cancelled.
+std::string run_seat(Seat seat, const RankBody& body);
+
+/// Runs `body` on a thread for each rank, and returns a line for each rank that failed.
+std::string run_on_threads(int ranks, DeviceKind device, const RankBody& body);
+
+/// Ranks as processes, which are kept between jobs because CUDA takes a second to start. Each is this program
+/// run anew, since CUDA does not survive fork(); its main() must call serve_if_worker() first.
+class ProcessPool {
+ public:
+  ProcessPool() = default;
+  ProcessPool(const ProcessPool&) = delete;
+  ProcessPool& operator=(const ProcessPool&) = delete;
+  ~ProcessPool() { stop(); }
+
+  /// Runs the named job, and returns a line for each rank that failed, died or outlasted `limit`.
+  std::string run(const std::string& job, int ranks, DeviceKind device, std::chrono::seconds limit);
+  /// Ends the workers. Returns a line for each that did not exit cleanly, as after a sanitizer's report.
+  std::string stop();
+
+ private:
+  struct Worker {
+    int pid;
+    int socket;
+  };
+
+  void start_worker();
+
+  std::vector<Worker> workers_;
+};
+
+/// In a worker of a ProcessPool: runs jobs until the pool stops, and returns true. Elsewhere returns false.
+bool serve_if_worker(int argc, char** argv,
+                     const std::function<std::string(const std::string&, Seat)>& run_job);
+
+}  // namespace moeferry::verify

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "moeferry/exchange.hpp"
+#include "verify/buffers.hpp"
+#include "verify/queue.hpp"
+
+namespace moeferry::verify {
+
+inline constexpr std::chrono::seconds kGpuTimeout{4};
+inline constexpr std::chrono::seconds kCpuTimeout{30};
+
+/// What a launcher gives each rank.
+struct Seat {
+  Group group;
+  DeviceKind device;
+  bool own_process;
+  /// Returns once every rank has called it. Throws Cancelled if a rank has failed.
+  std::function<void()> meet;
+};
+
+/// Thrown in the ranks that were waiting for one that failed.
+class Cancelled : public std::runtime_error {
+ public:
+  Cancelled() : std::runtime_error("another rank failed") {}
+};
+
+/// One rank's device and buffers. Ranks take the GPUs in turn.
+class Rank {
+ public:
+  explicit Rank(Seat seat);
+
+  int index() const { return seat_.group.rank(); }
+  int size() const { return seat_.group.size(); }
+  bool on_gpu() const { return seat_.device == DeviceKind::kCuda; }
+  /// Ranks that share this rank's GPU, or the CPU, itself included.
+  int neighbours() const { return neighbours_; }
+  /// Processes that share a GPU take turns on it, which makes each wait last milliseconds.
+  bool time_sliced() const { return on_gpu() && seat_.own_process && neighbours_ > 1; }
+  /// `wanted`, or fewer if the kernels of all ranks would not fit on the GPU together.
+  int fit_sms(int wanted) const;
+
+  Queue& queue() { return *queue_; }
+  Buffers& buffers();
+
+  void meet() const { seat_.meet(); }
+  /// Collective. Runs `work` while no rank has a call in flight.
+  void quietly(const std::function<void()>& work);
+  /// Collective. Makes an exchange on this rank's device, runs `body`, then checks and closes the exchange.
+  void with_exchange(Options options, const std::function<void(Exchange&)>& body);
+  /// Collective. Captures `work`, and hands `body` the function that replays it.
+  void with_graph(const std::function<void()>& work,
+                  const std::function<void(const std::function<void()>&)>& body);
+
+ private:
+  Seat seat_;
+  int neighbours_;
+  std::unique_ptr<Queue> queue_;
+  std::unique_ptr<Buffers> buffers_;
+};
+
+}  // namespace moeferry::verify

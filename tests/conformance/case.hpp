@@ -1,0 +1,85 @@
+#pragma once
+
+// A case is a function that every rank runs. main.cpp makes it a test of each suite: CpuThreads,
+// CpuProcesses, CudaThreads and CudaProcesses. It fails by throwing, since its ranks may be other processes.
+
+#include <initializer_list>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "verify/failure.hpp"
+#include "verify/launch.hpp"
+#include "verify/round_trip.hpp"
+
+namespace moeferry::verify {
+
+enum Suites : unsigned {
+  kCpuThreads = 1,
+  kCpuProcesses = 2,
+  kCudaThreads = 4,
+  kCudaProcesses = 8,
+  kCpu = kCpuThreads | kCpuProcesses,
+  kCuda = kCudaThreads | kCudaProcesses,
+  kThreads = kCpuThreads | kCudaThreads,
+  /// Processes that share a GPU take milliseconds for each wait, so only some cases run that way.
+  kUsual = kCpu | kCudaThreads,
+  kAll = kCpu | kCuda,
+};
+
+struct Needs {
+  int ranks = 2;
+  Suites suites = kUsual;
+  /// An environment variable that is set while the case runs.
+  const char* variable = nullptr;
+  const char* value = nullptr;
+  std::int64_t free_gib = 0;
+};
+
+struct Case {
+  Needs needs;
+  void (*body)(Rank&);
+};
+
+std::map<std::string, Case>& all_cases();
+
+#define CONFORMANCE_CASE(name, ...)                                                                        \
+  void name(Rank& rank);                                                                                   \
+  [[maybe_unused]] const bool added_##name = all_cases().emplace(#name, Case{{__VA_ARGS__}, name}).second; \
+  void name(Rank& rank)
+
+inline void append(std::vector<Scenario>& all, const std::vector<Scenario>& more) {
+  all.insert(all.end(), more.begin(), more.end());
+}
+
+/// Five of in_every_mode(), chosen by `turn`: each way of delivering, in varying layouts and reductions.
+inline std::vector<Scenario> in_some_modes(const Scenario& base, std::int64_t turn) {
+  const std::vector<Scenario> all = in_every_mode(base);
+  std::vector<Scenario> some;
+  some.reserve(5);
+  for (int delivery = 0; delivery < 5; ++delivery) {
+    some.push_back(all[(turn + delivery) % 3 * 10 + delivery * 2 + (turn / 3 + delivery) % 2]);
+  }
+  return some;
+}
+
+/// `call`, or the check() after it, must throw one of `allowed`. The message must hold each of `words`.
+template <typename Call>
+void require_error(Exchange& exchange, std::initializer_list<Status> allowed,
+                   const std::vector<std::string>& words, Call call) {
+  try {
+    call();
+    exchange.check();
+  } catch (const Error& error) {
+    const std::string message = error.what();
+    require(std::ranges::count(allowed, error.status()) != 0, "unexpected status ",
+            static_cast<int>(error.status()), ": ", message);
+    for (const std::string& word : words) {
+      require(message.find(word) != std::string::npos, "the message lacks \"", word, "\": ", message);
+    }
+    return;
+  }
+  throw Failure(text("no error was thrown", words.empty() ? "" : " about " + words.front()));
+}
+
+}  // namespace moeferry::verify
