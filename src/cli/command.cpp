@@ -10,12 +10,6 @@
 namespace moeferry::cli {
 namespace {
 
-// Read from the raw arguments, because a usage error can stop the parser before it reaches the flag.
-bool asks_for_json(const std::vector<std::string>& arguments) {
-  const auto end = std::find(arguments.begin(), arguments.end(), "--");
-  return std::find(arguments.begin(), end, "--json") != end;
-}
-
 ExitStatus refuse(const std::string& program, const std::string& reason, bool json) {
   std::fprintf(stderr, "%s: %s\n", program.c_str(), doctor::printable(reason).c_str());
   if (json) std::fputs(doctor::render_refusal_json(reason).c_str(), stdout);
@@ -47,10 +41,12 @@ ExitStatus Commands::run(const CLI::App& parsed) const {
 
 int run_program(const std::string& name, const std::string& description, std::vector<std::string> arguments,
                 const DefineCommands& define) {
-  const bool json = asks_for_json(arguments);
+  const auto separator = std::find(arguments.begin(), arguments.end(), "--");
+  // Read from the raw arguments, because a usage error can stop the parser before it reaches the flag.
+  const bool json = std::find(arguments.begin(), separator, "--json") != separator;
   ExitStatus status = ExitStatus::kOk;
   CLI::App program(description, name);
-  Commands commands;
+  Commands commands({separator == arguments.end() ? separator : separator + 1, arguments.end()});
   try {
     program.set_version_flag("--version", "moeferry " MOEFERRY_PROJECT_VERSION);
     program.require_subcommand(0, 1);

@@ -26,6 +26,11 @@ using Action = std::function<ExitStatus(bool json)>;
 ///   command.add_option("--ranks", options->ranks, "Number of ranks");
 class Commands {
  public:
+  explicit Commands(std::vector<std::string> verbatim_arguments) : verbatim_(std::move(verbatim_arguments)) {}
+
+  /// What followed "--", untouched. CLI11 would take "[a,b]" apart.
+  const std::vector<std::string>& verbatim_arguments() const { return verbatim_; }
+
   /// Adds a subcommand, with its --json flag, and returns it for the caller to add options to.
   CLI::App& add(CLI::App& parent, const std::string& name, const std::string& description, Action action);
 
@@ -37,6 +42,7 @@ class Commands {
 
  private:
   std::map<const CLI::App*, Action> actions_;
+  std::vector<std::string> verbatim_;
   bool json_ = false;
 };
 

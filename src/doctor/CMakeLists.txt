@@ -1,11 +1,33 @@
+# The readers of untrusted bytes, which the fuzz targets compile a second time.
+set(moeferry_doctor_readers
+  base/file.cpp base/findings.cpp base/format.cpp base/line_decoder.cpp base/sha256.cpp base/text.cpp
+  elf/elf.cpp libs/library.cpp libs/plugin_kinds.cpp loader/ld_cache.cpp
+  log/analyzer.cpp log/communicators.cpp log/errors.cpp log/facts.cpp log/messages.cpp log/record.cpp
+  log/training.cpp)
+
 add_library(moeferry_doctor STATIC
-  base/format.cpp base/text.cpp
-  report/render_json.cpp)
+  ${moeferry_doctor_readers}
+  base/root.cpp
+  env/environment.cpp env/json_manifest.cpp env/manifest.cpp env/rules.cpp
+  launch/check.cpp launch/geometry.cpp
+  libs/check.cpp libs/expectations.cpp libs/inventory.cpp libs/mapped.cpp libs/plugin_binder.cpp
+  libs/provenance.cpp libs/python.cpp libs/resolver.cpp libs/rules.cpp
+  loader/image.cpp loader/link_map.cpp
+  log/check.cpp log/expectations.cpp log/input.cpp
+  node/check.cpp node/counters.cpp node/facts.cpp
+  overlay/candidate.cpp overlay/durable.cpp overlay/journal.cpp overlay/overlay.cpp overlay/transaction.cpp
+  report/render_json.cpp report/render_text.cpp
+  run/check.cpp run/job.cpp)
 target_include_directories(moeferry_doctor PUBLIC ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(moeferry_doctor PUBLIC moeferry::fmt PRIVATE moeferry::json moeferry::sha256 moeferry::zlib)
+target_link_libraries(moeferry_doctor PRIVATE moeferry::fmt moeferry::json moeferry::sha256 moeferry::zlib)
 moeferry_warnings(moeferry_doctor)
 
-add_library(moeferry_doctor_commands STATIC ../cli/command.cpp)
+add_library(moeferry_doctor_commands STATIC ../cli/command.cpp ../cli/doctor.cpp ../cli/overlay.cpp)
 target_compile_definitions(moeferry_doctor_commands PRIVATE MOEFERRY_PROJECT_VERSION="${PROJECT_VERSION}")
-target_link_libraries(moeferry_doctor_commands PUBLIC moeferry_doctor moeferry::cli11)
+target_link_libraries(moeferry_doctor_commands PUBLIC moeferry_doctor moeferry::cli11 moeferry::fmt)
 moeferry_warnings(moeferry_doctor_commands)
+
+add_executable(moeferry-doctor ../cli/doctor_main.cpp)
+target_link_libraries(moeferry-doctor PRIVATE moeferry_doctor_commands)
+target_link_options(moeferry-doctor PRIVATE -static)
+moeferry_warnings(moeferry-doctor)

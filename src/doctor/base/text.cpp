@@ -37,8 +37,8 @@ size_t displayable_length(std::string_view text) {
 }  // namespace
 
 size_t find_text(std::string_view text, std::string_view wanted, size_t from) {
-  if (from > text.size() || text.size() - from < wanted.size()) return std::string_view::npos;
-  if (wanted.empty()) return from;
+  constexpr size_t kRepaysSetup = 512;
+  if (from > text.size() || text.size() - from < kRepaysSetup) return text.find(wanted, from);
   const void* found = memmem(text.data() + from, text.size() - from, wanted.data(), wanted.size());
   return found == nullptr ? std::string_view::npos : static_cast<const char*>(found) - text.data();
 }

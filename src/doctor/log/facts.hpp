@@ -1,0 +1,146 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "doctor/base/text.hpp"
+
+namespace moeferry::doctor {
+
+struct Location {
+  uint32_t file = 0;
+  int64_t line = 0;
+  auto operator<=>(const Location&) const = default;
+};
+
+/// A line kept as evidence. Empty text means that none was seen.
+struct Quote {
+  std::string text;
+  Location location;
+
+  explicit operator bool() const { return !text.empty(); }
+  void keep_first(std::string_view line, Location at) {
+    if (text.empty()) *this = {std::string(line.substr(0, 400)), at};
+  }
+};
+
+/// Adds to a list of distinct values, which stays small whatever the log holds.
+inline void remember(Strings& values, std::string_view value) {
+  if (!value.empty() && values.size() < 16) add_once(values, value.substr(0, 400));
+}
+
+/// What banners said. There are several values only if the log disagrees with itself.
+struct LoggedBuild {
+  Strings libraries;  ///< "NCCL 2.27.3"
+  Strings commits;
+  Strings paths;
+};
+
+struct LoggedError {
+  enum class Weight { kCause, kUnknown, kConsequence };
+
+  std::string kind;
+  Weight weight = Weight::kUnknown;
+  std::string advice;
+  Quote quote;
+  std::string timestamp;
+  std::string process;
+};
+
+/// What one process logged. Lines without a header count as one process per file, with no host.
+struct ProcessLog {
+  std::string host;
+  int64_t pid = 0;
+  uint32_t file = 0;
+  std::set<int64_t> ranks;  ///< In its largest communicator.
+  int64_t world_size = 0;
+  int64_t nodes = 0;
+  bool finished_init = false;
+  LoggedBuild build;
+  bool commit_is_in_file = false;  ///< Whether any banner in its file names a commit.
+
+  Strings networks;
+  Quote network_line;
+  std::string assigned_network;
+  std::string link_layer;
+  std::string provider;
+  bool uses_gpudirect = false;
+  bool chose_sockets = false;
+  bool disabled_ib = false;
+  Quote fallback_cause;
+
+  std::string plugin;
+  int64_t plugin_abi = 0;
+  std::string plugin_file;
+  std::string plugin_version;
+  std::set<int64_t> missed_abis;
+  Quote plugin_failure;
+
+  std::string gin;
+  int64_t gin_abi = 0;
+  Strings gin_loaded;
+  Strings gin_skipped;
+  bool gin_requested = false;
+  Quote gin_failure;
+  Quote gin_failure_cause;
+
+  /// A warning of no known kind, until a finished init shows that the process outlived it.
+  std::optional<LoggedError> open_warning;
+  bool open_warning_failed_a_call = false;
+
+  /// "rank 3 (host:pid)"
+  std::string label() const;
+  bool uses_sockets() const { return has(networks, "Socket"); }
+};
+
+/// Ranks that are inside a call, and those that they wait for.
+struct Wait {
+  enum class Outcome { kUnfinished, kDeadlock, kAbandoned };
+
+  std::string phase;  ///< "init" or "teardown".
+  std::string communicator;
+  Strings waiting;
+  Strings waited_for;
+  Outcome outcome = Outcome::kUnfinished;
+  Location location;
+};
+
+struct TrainingSummary {
+  int64_t reports = 0;
+  int64_t last_iteration = 0;
+  int64_t planned_iterations = 0;
+  int64_t nan_iterations = 0;
+  int64_t skipped_iterations = 0;
+  int64_t warmup_reports = 0;  ///< Left out of the means.
+  std::optional<double> milliseconds_per_iteration;
+  std::optional<double> tflops_per_gpu;
+  std::optional<double> tokens_per_second_per_gpu;
+  Quote first_nan;
+  Quote first_skip;
+};
+
+struct LogFacts {
+  Strings files;
+  int64_t lines = 0;
+  int64_t records = 0;
+  std::vector<ProcessLog> processes;
+  LoggedBuild build;
+  std::set<std::string> hosts;
+  std::set<std::string> hosts_with_commit;
+  /// Nothing if the log does not say.
+  std::optional<bool> spans_nodes;
+  std::vector<LoggedError> errors;  ///< The first of each kind, the likeliest cause ahead.
+  std::vector<LoggedError> warnings;
+  std::vector<Wait> waits;
+  std::optional<TrainingSummary> training;
+  bool was_killed = false;
+  bool overflowed = false;
+
+  /// "file:line: text"
+  std::string cite(const Quote& quote) const;
+};
+
+}  // namespace moeferry::doctor

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+namespace moeferry::doctor {
+
+/// One message of NCCL's or RCCL's. The views point into its line.
+struct Record {
+  enum class Level { kInfo, kAttention, kWarning };
+
+  Level level = Level::kInfo;
+  std::string_view host;  ///< Empty if the header was removed or cut off.
+  int64_t pid = 0;
+  std::string_view timestamp;
+  std::string_view message;
+  /// Another record ran into this one, so the host may begin with the end of that one's message.
+  bool follows_splice = false;
+  /// This one ran into another, so the message may be cut short, and may end with that one's prefix.
+  bool precedes_splice = false;
+};
+
+/// Finds the records in a line, behind any launcher's prefix. Returns the text ahead of the first message.
+std::string_view split_records(std::string_view line, std::vector<Record>& records);
+
+}  // namespace moeferry::doctor
