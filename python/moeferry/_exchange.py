@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
-from moeferry._arrays import Array, dtype_code, framework_of
+from moeferry._arrays import arrays_for
 from moeferry._handle import Dispatched, Handle, Layout, RoutingShape, decode_shape
 from moeferry._lifecycle import Lifecycle
+from moeferry._names import Array, dtype_code
 
 Quantize: TypeAlias = Literal["fp8", "fp8_power_of_two", "fp8_ue8m0"]
 Reduction: TypeAlias = Literal["per_rank", "at_home"]
@@ -214,5 +215,5 @@ class Exchange(Lifecycle):
 
     def copy_mask(self, out: Array, *, stream: Any = None) -> Array:
         """Writes 1 for each masked rank, else 0, to ``out``: int32 [ranks] on the exchange's device."""
-        self._native.copy_mask(framework_of(out)(self.device).native, out, self._stream_address(stream))
+        self._native.copy_mask(arrays_for(out, self.device).native, out, self._stream_address(stream))
         return out

@@ -1,13 +1,17 @@
 """What a dispatch returns."""
 
+import math
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
 from moeferry import _native
-from moeferry._arrays import Array, framework_of
 from moeferry._errors import InvalidArgument
+from moeferry._names import Array, dtype_name
 
 Layout: TypeAlias = Literal["expert", "rank", "slab"]
 LAYOUTS: tuple[Layout, ...] = ("expert", "rank", "slab")
+SLAB = LAYOUTS.index("slab")
 
 
 class RoutingShape(NamedTuple):
@@ -39,6 +43,18 @@ def encode_shape(shape: RoutingShape) -> tuple[int, ...]:
     return (shape[0], LAYOUTS.index(shape[1]), *shape[2:7], int(shape[7]), *shape[8:])
 
 
+def view_part(words: Array, fields: tuple[int, ...], name: str, size: tuple[int, ...], float32: Any) -> Array:
+    start = _native.offsets_of(fields)[name]
+    part = words[start : start + math.prod(size)]
+    return (part.view(float32) if name == "weights" else part).reshape(size)
+
+
+def unchecked_handle(fields: tuple[int, ...], sent: Array, received: Array) -> "Handle":
+    handle = object.__new__(Handle)
+    handle._fields, handle.sent, handle.received = fields, sent, received
+    return handle
+
+
 class Handle:
     """The routing of one dispatch, for any number of later combines and repeat dispatches.
 
@@ -51,15 +67,17 @@ class Handle:
     sent: Array
     received: Array
     _fields: tuple[int, ...]
-    #: The router weights as autograd knows them; None if the dispatch was not recorded.
-    _link: Array | None = None
+    # If autograd recorded the dispatch: an empty result that ties each combine to it, so that its backward
+    # runs even on a rank that used none of its rows; and the router weights, if they need a gradient.
+    _anchor: Array | None = None
+    _weights: Array | None = None
 
     def __init__(self, shape: RoutingShape, sent: Array, received: Array) -> None:
         self._fields, self.sent, self.received = encode_shape(shape), sent, received
         offsets = _native.offsets_of(self._fields)
         for name, array in (("sent", sent), ("received", received)):
             words = offsets[f"{name}_words"]
-            if not str(array.dtype).endswith(".int32") and str(array.dtype) != "int32":
+            if dtype_name(array.dtype) != "int32":
                 raise InvalidArgument(f"{name} has dtype {array.dtype}; it must be int32")
             if len(array.shape) != 1 or array.shape[0] < words:
                 raise InvalidArgument(f"{name} has shape {tuple(array.shape)}; the routing needs ({words},)")
@@ -90,17 +108,20 @@ class Handle:
 
     @property
     def slot_rows(self) -> Array:
-        """int32 [received, top_k]: the output row of each slot, or -1 if its expert is not here."""
+        """int32 [received, top_k]: each slot's row (rank layout: its local expert), or -1 if not here."""
         return self._part("slot_rows", self.received, (self.shape.received, self.shape.top_k))
 
     @property
     def slot_weights(self) -> Array:
         """float32 [received, top_k]: the router weight of each slot, or 0 if its expert is not here."""
-        words = self._part("weights", self.received, (self.shape.received, self.shape.top_k))
-        return words.view(framework_of(words).dtype("float32"))
+        return self._part("weights", self.received, (self.shape.received, self.shape.top_k))
 
     def _part(self, name: str, words: Array, size: tuple[int, ...]) -> Array:
-        return framework_of(words).handle_part(words, self._fields, name, size)
+        if isinstance(words, np.ndarray):
+            return view_part(words, self._fields, name, size, np.float32)
+        from moeferry._torch import ops
+
+        return ops.part_of(words, self._fields, name, size)
 
 
 class Dispatched(Handle):
@@ -137,7 +158,7 @@ class Dispatched(Handle):
         """Rank layout, if weights were sent: float32 [rows, top_k], 0 where ``topk_idx`` is -1."""
         if self.topk_idx is None or not self.shape.has_weights:
             return None
-        return self.slot_weights if self._link is None else self._link
+        return self.slot_weights if self._weights is None else self._weights
 
     @property
     def row_weights(self) -> Array | None:
@@ -153,7 +174,6 @@ class Dispatched(Handle):
     @property
     def handle(self) -> Handle:
         """The routing alone, which does not keep the rows alive."""
-        handle = Handle.__new__(Handle)
-        handle._fields, handle.sent, handle.received = self._fields, self.sent, self.received
-        handle._link = self._link
+        handle = unchecked_handle(self._fields, self.sent, self.received)
+        handle._anchor, handle._weights = self._anchor, self._weights
         return handle

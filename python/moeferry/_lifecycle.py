@@ -12,9 +12,10 @@ from types import TracebackType
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from moeferry import _native
-from moeferry._arrays import Array, Arrays, dtype_code, framework_of, parse_device
+from moeferry._arrays import Arrays, arrays_for
 from moeferry._errors import Error, InvalidArgument
 from moeferry._group import as_group
+from moeferry._names import Array, dtype_code, parse_device
 
 SelfT = TypeVar("SelfT", bound="Lifecycle")
 ResultT = TypeVar("ResultT")
@@ -91,10 +92,10 @@ class Lifecycle:
         except InvalidArgument as error:
             # The peers are in the rendezvous: join it with options that fail there too.
             with contextlib.suppress(Error):
-                _native.Exchange(native_group, _make_options(num_experts=-1))
+                _native.Exchange.open(native_group, _make_options(num_experts=-1))
             error.ranks = [native_group.rank]
             raise
-        self._adopt(_native.Exchange(native_group, options))
+        self._adopt(_native.Exchange.open(native_group, options))
 
     def _adopt(self, native: _native.Exchange) -> None:
         self._native = native
@@ -120,7 +121,9 @@ class Lifecycle:
         self._by_type: dict[type, Arrays] = {}
         if "torch" in sys.modules:
             # A compiled region cannot do this set-up itself.
-            self._arrays_for(sys.modules["torch"].empty(0, device="cpu"))
+            from moeferry._torch.tensors import Tensors
+
+            self._by_type = dict.fromkeys(Tensors.plain_types, Tensors(self.device))
         EXCHANGES[self._key] = self
 
     def experts_of(self, rank: int, num_experts: int = 0) -> list[int]:
@@ -145,7 +148,9 @@ class Lifecycle:
 
     def attach(self, resource: Any, finalize: Callable[[], object] | None = None) -> None:
         """Runs ``finalize`` (by default ``resource.close``) at close or abort, once for each resource."""
-        self._native.attach(resource, resource.close if finalize is None else finalize)
+        run = resource.close if finalize is None else finalize
+        # The default argument keeps the resource alive, and so its id unique.
+        self._native.attach(id(resource), lambda _resource=resource: run())
 
     def shrink(self: SelfT, place: Callable[[list[int]], Sequence[int]] | None = None) -> SelfT:
         """After a fault: the ranks that call this agree on who is left, and get a new exchange.
@@ -186,7 +191,7 @@ class Lifecycle:
         arrays = self._by_type.get(type(x))
         if arrays is None:
             try:
-                arrays = self._by_type[type(x)] = framework_of(x)(self.device)
+                arrays = self._by_type[type(x)] = arrays_for(x, self.device)
             except InvalidArgument as error:
                 self.reject(f"x {error}")
         return arrays

@@ -1,0 +1,45 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+
+# Both packages are found without being imported: tvm_ffi would load PyTorch.
+function(moeferry_python_package_dir package result)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+      "import importlib.util as u; print(u.find_spec('${package}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE directory OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE failed ERROR_QUIET)
+  if(failed)
+    message(FATAL_ERROR "${Python_EXECUTABLE} has no ${package}: pip install nanobind apache-tvm-ffi")
+  endif()
+  set(${result} ${directory} PARENT_SCOPE)
+endfunction()
+
+moeferry_python_package_dir(nanobind nanobind_package)
+moeferry_python_package_dir(tvm_ffi dlpack_package)
+find_package(nanobind CONFIG REQUIRED HINTS ${nanobind_package}/cmake)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS binding/*.cpp)
+nanobind_add_module(moeferry_python NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN moeferry ${binding_sources})
+target_include_directories(moeferry_python SYSTEM PRIVATE ${dlpack_package}/include)
+target_link_libraries(moeferry_python PRIVATE moeferry_static)
+# Keeps the static CUDA runtime from meeting PyTorch's.
+target_link_options(moeferry_python PRIVATE LINKER:--exclude-libs,ALL)
+moeferry_warnings(moeferry_python)
+
+# The build tree holds an importable package: the module beside links to the sources.
+set(package_dir ${PROJECT_BINARY_DIR}/python/moeferry)
+set_target_properties(moeferry_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package_dir})
+file(MAKE_DIRECTORY ${package_dir})
+file(GLOB package_entries CONFIGURE_DEPENDS moeferry/*)
+list(FILTER package_entries EXCLUDE REGEX "/__pycache__$")
+foreach(entry IN LISTS package_entries)
+  get_filename_component(name ${entry} NAME)
+  file(RELATIVE_PATH target ${package_dir} ${entry})
+  file(CREATE_LINK ${target} ${package_dir}/${name} SYMBOLIC)
+endforeach()
+
+if(SKBUILD)
+  install(TARGETS moeferry_python LIBRARY DESTINATION moeferry COMPONENT wheel)
+  if(TARGET moeferry_cli)
+    add_dependencies(moeferry_python moeferry_cli)
+    install(PROGRAMS $<TARGET_FILE:moeferry_cli> DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT wheel)
+  endif()
+endif()

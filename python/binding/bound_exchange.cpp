@@ -1,0 +1,89 @@
+#include "bound_exchange.hpp"
+
+#include <algorithm>
+
+namespace moeferry::python {
+
+std::unique_ptr<BoundExchange> BoundExchange::open(const Group& group, Options options) {
+  auto interruption = std::make_shared<std::exception_ptr>();
+  const auto main_thread = nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+  options.interrupted = [interruption, main_thread] {
+    // Python runs signal handlers only there, so other threads need not fight for the GIL.
+    if (PyThread_get_thread_ident() != main_thread) return false;
+    const nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() == 0) return false;
+    *interruption = std::make_exception_ptr(nb::python_error());
+    return true;
+  };
+  return std::make_unique<BoundExchange>(waiting(interruption, [&] { return Exchange(group, options); }),
+                                         interruption);
+}
+
+BoundExchange::BoundExchange(Exchange exchange, Interruption interruption)
+    : core_(std::move(exchange)),
+      device_(core_->options().device),
+      interruption_(std::move(interruption)),
+      pool_(device_.kind == DeviceKind::kCpu ? std::make_shared<BlockPool>() : nullptr) {}
+
+BoundExchange::~BoundExchange() {
+  const nb::gil_scoped_release released;
+  core_.reset();
+}
+
+std::unique_ptr<BoundExchange> BoundExchange::shrink(
+    const std::function<std::vector<int>(const std::vector<int>&)>& place) {
+  Exchange survivor = waiting([&] { return core_->shrink(place); });
+  drop_pool();
+  return std::make_unique<BoundExchange>(std::move(survivor), interruption_);
+}
+
+void BoundExchange::remember(Ticket ticket, CallArrays& arrays) {
+  if (ticket != 0) unfinished_.emplace_back(ticket, arrays.release());
+  const std::size_t still_unfinished = ticket != 0 ? 2 : 0;
+  while (unfinished_.size() > still_unfinished) unfinished_.pop_front();
+}
+
+void BoundExchange::finish(Ticket ticket, std::uintptr_t stream) {
+  waiting([&] { core_->finish(ticket, reinterpret_cast<Stream>(stream)); });
+  while (!unfinished_.empty() && unfinished_.front().first <= ticket) unfinished_.pop_front();
+}
+
+nb::object BoundExchange::lend(const Framework& framework, const Array& array) {
+  // A slot has its rows and a combine buffer; the rest of the room is for buffers that move with the shape.
+  const std::size_t limit = 8 * static_cast<std::size_t>(core_->options().zero_copy_slots);
+  std::erase(lent_, array.data);
+  if (!lent_.empty() && lent_.size() >= limit) lent_.erase(lent_.begin());
+  lent_.push_back(array.data);
+  return framework.view(array);
+}
+
+bool BoundExchange::is_lent(const Framework& framework, nb::handle array, Matrix& matrix) const {
+  if (lent_.empty()) return false;
+  void* address = matrix.rows == 0 ? framework.address_of_empty(array) : matrix.data;
+  if (std::ranges::find(lent_, address) == lent_.end()) return false;
+  matrix.data = address;
+  return true;
+}
+
+nb::object BoundExchange::combine_buffer(const Framework& framework, nb::handle x, int dtype,
+                                         std::int64_t hidden, std::uintptr_t stream) {
+  CallArrays arrays(framework, device_, nullptr);
+  Matrix dispatched = arrays.borrow("got.x", x, Form::kRowsOrSlabs);
+  if (!is_lent(framework, x, dispatched)) {
+    throw InvalidArgument("got.x is not in this exchange's arena; dispatch with zero_copy=True", {core_->rank()});
+  }
+  return lend(framework, waiting([&] {
+                return core_->combine_buffer(dispatched, static_cast<DType>(dtype), hidden,
+                                             reinterpret_cast<Stream>(stream));
+              }));
+}
+
+void BoundExchange::copy_mask(const Framework& framework, nb::handle out, std::uintptr_t stream) {
+  CallArrays arrays(framework, device_, nullptr);
+  const Memory words = arrays.borrow_words("out", out, core_->size());
+  std::vector<nb::object> kept;
+  if (framework.describe("out", out, kept).read_only) throw InvalidArgument("out is read-only");
+  waiting([&] { core_->copy_mask(static_cast<std::int32_t*>(words.get()), reinterpret_cast<Stream>(stream)); });
+}
+
+}  // namespace moeferry::python

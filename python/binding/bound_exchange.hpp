@@ -1,0 +1,79 @@
+#pragma once
+
+#include <deque>
+#include <exception>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "call_arrays.hpp"
+#include "moeferry/exchange.hpp"
+
+namespace moeferry::python {
+
+/// An Exchange, and what Python adds to it. Its own members are guarded by the GIL.
+class BoundExchange {
+ public:
+  /// What a signal handler raised during a wait, until the interrupted call raises it.
+  using Interruption = std::shared_ptr<std::exception_ptr>;
+
+  static std::unique_ptr<BoundExchange> open(const Group& group, Options options);
+  BoundExchange(Exchange exchange, Interruption interruption);
+  BoundExchange(const BoundExchange&) = delete;
+  BoundExchange& operator=(const BoundExchange&) = delete;
+  ~BoundExchange();
+
+  Exchange& core() { return *core_; }
+
+  /// Runs `work` without the GIL. If Ctrl-C made it fail, the handler's exception takes the error's place.
+  template <typename Work>
+  static auto waiting(const Interruption& interruption, Work&& work) {
+    try {
+      const nb::gil_scoped_release released;
+      return std::forward<Work>(work)();
+    } catch (const Error&) {
+      if (*interruption) std::rethrow_exception(std::exchange(*interruption, nullptr));
+      throw;
+    }
+  }
+  template <typename Work>
+  auto waiting(Work&& work) {
+    return waiting(interruption_, std::forward<Work>(work));
+  }
+
+  // The tuples of options are those that moeferry._exchange builds.
+  nb::tuple dispatch(const Framework& framework, nb::handle x, nb::handle topk_idx, nb::handle topk_weights,
+                     nb::handle scales, nb::handle handle, const nb::tuple& sizing, const nb::tuple& delivery);
+  nb::object combine(const Framework& framework, nb::handle x, nb::handle handle, nb::handle out,
+                     nb::handle bias, nb::handle topk_weights, const nb::tuple& options);
+  nb::object combine_buffer(const Framework& framework, nb::handle x, int dtype, std::int64_t hidden,
+                            std::uintptr_t stream);
+  nb::tuple plan_shape(std::int64_t tokens, std::int64_t top_k, const nb::tuple& sizing);
+  void copy_mask(const Framework& framework, nb::handle out, std::uintptr_t stream);
+  void finish(Ticket ticket, std::uintptr_t stream);
+  Ticket last_ticket() const { return unfinished_.empty() ? 0 : unfinished_.back().first; }
+
+  std::unique_ptr<BoundExchange> shrink(const std::function<std::vector<int>(const std::vector<int>&)>& place);
+  /// Frees the recycled blocks, for when the exchange ends.
+  void drop_pool() { pool_.reset(); }
+
+ private:
+  /// Runs `parse`. If it fails, takes this rank's turn, so that the call fails on the peers too.
+  template <typename Parse>
+  void parse_or_reject(Stream stream, Parse&& parse);
+  /// Keeps the arrays of a split call until it has been finished, by finish() or by later calls.
+  void remember(Ticket ticket, CallArrays& arrays);
+  nb::object lend(const Framework& framework, const Array& array);
+  /// Whether `matrix` starts where a lent view does. Restores the address of an empty one.
+  bool is_lent(const Framework& framework, nb::handle array, Matrix& matrix) const;
+
+  std::optional<Exchange> core_;
+  Device device_;
+  Interruption interruption_;
+  std::shared_ptr<BlockPool> pool_;
+  std::deque<std::pair<Ticket, std::vector<nb::object>>> unfinished_;
+  std::vector<const void*> lent_;  ///< Oldest first.
+};
+
+}  // namespace moeferry::python

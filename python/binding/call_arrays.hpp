@@ -1,0 +1,49 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "block_pool.hpp"
+#include "framework.hpp"
+
+namespace moeferry::python {
+
+/// What an argument may look like, beyond a matrix whose strided columns are copied.
+enum class Form {
+  kRows,
+  kRowsOrSlabs,  ///< Three dimensions are flattened to two.
+  kRowsOrRow,    ///< One dimension is a single row.
+  kAnyStrides,
+  kScales,  ///< Strided columns are kept if the type has four bytes.
+  kWritable,
+};
+
+/// The Python arrays of one call, as the library sees them. Needs the GIL.
+class CallArrays {
+ public:
+  CallArrays(const Framework& framework, Device device, std::shared_ptr<BlockPool> pool)
+      : framework_(framework), device_(device), pool_(std::move(pool)) {}
+
+  /// None is a matrix that is not given.
+  Matrix borrow(const char* name, nb::handle array, Form form);
+  /// An int32 vector of at least `words` on the exchange's device. The result does not own it.
+  Memory borrow_words(const char* name, nb::handle array, std::int64_t words);
+  Handle borrow_handle(nb::handle handle);
+
+  /// Makes an output, which output() then gives. The result does not own it.
+  Memory allocate(Output output, DType dtype, std::int64_t rows, std::int64_t cols);
+  /// None if the call has not asked for it.
+  nb::object output(Output output) const;
+
+  /// Everything that the call reads or writes, for calls that outlive their arguments.
+  std::vector<nb::object> release() { return std::move(kept_); }
+
+ private:
+  const Framework& framework_;
+  Device device_;
+  std::shared_ptr<BlockPool> pool_;
+  std::vector<nb::object> kept_;
+  std::array<nb::handle, static_cast<std::size_t>(Output::kRowWeights) + 1> outputs_;
+};
+
+}  // namespace moeferry::python

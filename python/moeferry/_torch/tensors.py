@@ -1,0 +1,99 @@
+"""Calls on tensors: straight into the library, unless autograd or the compiler has to see them."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
+
+from moeferry import _native
+from moeferry._arrays import Arrays, Packed
+from moeferry._handle import Dispatched, Handle
+from moeferry._names import DTYPES, Array
+from moeferry._torch import recorded
+
+if TYPE_CHECKING:
+    from moeferry._lifecycle import Lifecycle
+
+_DTYPES = tuple(getattr(torch, name, torch.uint8) for name in DTYPES)
+
+
+class Tensors(Arrays):
+    array_type = Tensor
+    #: Other subclasses may have no memory of their own, so they go through PyTorch's dispatcher.
+    plain_types = (Tensor, torch.nn.Parameter)
+
+    def __init__(self, device: str, *, zeroed: bool = False, sent_words: int = 0) -> None:
+        """``zeroed`` clears outputs first. ``sent_words`` pads a handle's ``sent`` to a fixed size."""
+        empty = torch.zeros if zeroed else torch.empty
+        self.native = _native.Framework(
+            type(self),
+            getattr(Tensor, "__dlpack_c_exchange_api__", None),
+            empty,
+            (lambda words, **kind: empty(max(words, sent_words), **kind)) if sent_words else empty,
+            _DTYPES,
+            torch.device(device),
+            recycle=not zeroed,
+        )
+
+    def dispatch(
+        self,
+        exchange: "Lifecycle",
+        x: Array,
+        topk_idx: Array | None,
+        topk_weights: Array | None,
+        scales: Array | None,
+        handle: Handle | None,
+        sizing: Packed,
+        delivery: Packed,
+    ) -> Dispatched:
+        training = is_grad_enabled() and (x.requires_grad or getattr(topk_weights, "requires_grad", False))
+        if training or is_compiling() or type(x) not in self.plain_types:
+            zero_copy, split = delivery[4:]
+            if not (zero_copy or split):
+                return recorded.dispatch(
+                    exchange, x, topk_idx, topk_weights, scales, handle, sizing, delivery, training
+                )
+            if training:
+                recorded.refuse_gradient(exchange, "a zero-copy dispatch" if zero_copy else "start_dispatch")
+        return Arrays.dispatch(self, exchange, x, topk_idx, topk_weights, scales, handle, sizing, delivery)
+
+    def combine(
+        self,
+        exchange: "Lifecycle",
+        x: Array,
+        handle: Handle,
+        out: Array | None,
+        bias: Any,
+        topk_weights: Array | None,
+        options: Packed,
+    ) -> Array:
+        training = is_grad_enabled() and (
+            x.requires_grad
+            or getattr(handle, "_anchor", None) is not None
+            or ((bias is not None or topk_weights is not None) and recorded.any_needs_grad(bias, topk_weights))
+        )
+        if training or is_compiling() or type(x) not in self.plain_types:
+            zero_copy, split = options[5:]
+            if training and (zero_copy or split or out is not None):
+                what = "a zero-copy combine" if zero_copy else "start_combine" if split else "combine with out="
+                recorded.refuse_gradient(exchange, what)
+            if not (zero_copy or split):
+                result = recorded.combine(exchange, x, handle, bias, topk_weights, options, training)
+                return result if out is None else out.copy_(result)
+        result = exchange._native.combine(self.native, x, handle, out, bias, topk_weights, options)
+        if isinstance(out, Tensor):
+            torch.autograd.graph.increment_version(out)
+        return result
+
+    @staticmethod
+    def address_of_empty(array: Array) -> int:
+        return int(array.untyped_storage().data_ptr())
+
+    @staticmethod
+    def view_bytes(rows: Any, dtype: Any) -> Array:
+        return torch.from_dlpack(rows.__dlpack__()).view(dtype)
+
+    @staticmethod
+    def current_stream(device_index: int) -> int:
+        return int(torch.cuda.current_stream(device_index).cuda_stream)
