@@ -1,0 +1,1 @@
+"""The buffer classes, under the module names that DeepEP gives them."""

@@ -1,0 +1,3 @@
+from moeferry.deep_ep import Buffer
+
+__all__ = ["Buffer"]

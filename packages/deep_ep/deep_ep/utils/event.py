@@ -1,0 +1,3 @@
+from moeferry.deep_ep import EventHandle, EventOverlap
+
+__all__ = ["EventHandle", "EventOverlap"]

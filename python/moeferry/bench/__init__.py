@@ -1,0 +1,1 @@
+"""Times moeferry through Python beside its peers. Run ``python -m moeferry.bench --help``."""

@@ -1,0 +1,107 @@
+"""The command line. Exit status: 0 fine, 1 a rank failed or a result was wrong, 2 wrong usage."""
+
+import argparse
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import moeferry
+from moeferry.bench.launch import run_ranks
+from moeferry.bench.report import Event, Report, Row
+from moeferry.bench.settings import LIBRARIES, Settings
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m moeferry.bench",
+        description="Times dispatch and combine from Python, with a process for each rank: moeferry, its "
+        "DeepEP adapter, DeepEP itself if it is installed, and PyTorch's all_to_all_single.",
+    )
+    add = parser.add_argument
+    add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
+    add("--ranks", type=_positive, help="default: 8 on GPUs, 2 on the CPU")
+    add("--experts", type=_positive, default=256, help="default: %(default)s")
+    add("--top-k", type=_positive, default=8, help="default: %(default)s")
+    add("--hidden", type=_positive, default=7168, help="default: %(default)s")
+    add(
+        "--tokens",
+        type=_positive,
+        nargs="+",
+        help="per rank; default: 4096 128 1 on GPUs, 1024 16 on the CPU",
+    )
+    add("--payload", choices=("fp8", "bf16"), help="of dispatch; default: fp8 on GPUs, bf16 on the CPU")
+    add("--num-sms", type=_positive, help="per rank; default: 16 SMs, or 1 thread on the CPU")
+    add("--libraries", choices=LIBRARIES, nargs="+", default=LIBRARIES, help="default: all")
+    add("--samples", type=_positive, default=15, help="runs of calls behind a median; default: %(default)s")
+    add("--timeout", type=_positive, default=120, help="seconds to wait for a rank; default: %(default)s")
+    add("--json", action="store_true", help="print JSON in place of the table")
+    add("--output", type=Path, metavar="FILE", help="also write the JSON here, for `moeferry bench --peers`")
+    return parser
+
+
+def _resolve(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Settings:
+    gpus = moeferry.cuda_device_count()
+    on_gpu = args.device == "cuda" or (args.device is None and gpus > 0)
+    settings = Settings(
+        device="cuda" if on_gpu else "cpu",
+        ranks=args.ranks or (8 if on_gpu else 2),
+        experts=args.experts,
+        top_k=args.top_k,
+        hidden=args.hidden,
+        tokens=tuple(dict.fromkeys(args.tokens or ((4096, 128, 1) if on_gpu else (1024, 16)))),
+        payload=args.payload or ("fp8" if on_gpu else "bf16"),
+        num_sms=args.num_sms or (16 if on_gpu else 1),
+        libraries=tuple(dict.fromkeys(args.libraries)),
+        samples=args.samples,
+        timeout=args.timeout,
+    )
+    if importlib.util.find_spec("torch") is None:
+        parser.error("this benchmark needs PyTorch; `moeferry bench` does not")
+    if on_gpu and gpus == 0:
+        parser.error("--device is cuda, but moeferry finds no GPU")
+    if settings.experts % settings.ranks != 0:
+        parser.error(
+            f"--experts is {settings.experts}; the peers need a multiple of --ranks ({settings.ranks})"
+        )
+    if settings.top_k > settings.experts:
+        parser.error(f"--top-k is {settings.top_k}; it must not exceed --experts ({settings.experts})")
+    if on_gpu and gpus < settings.ranks and "CUDA_MPS_PIPE_DIRECTORY" not in os.environ:
+        print(
+            "warning: ranks share a GPU; unless MPS is running, they will take turns on it", file=sys.stderr
+        )
+    return settings
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _make_parser()
+    args = parser.parse_args(argv)
+    report = Report(_resolve(parser, args))
+    if args.output is not None and (args.output.is_dir() or not os.access(args.output.parent, os.W_OK)):
+        parser.error(f"--output is {args.output}, which cannot be written")
+
+    def record(event: Event) -> None:
+        report.add(event)
+        if isinstance(event, Row):
+            print(f"measured {event.library}: {event.tokens} tokens, {event.layout} layout", file=sys.stderr)
+            # After every row, so that a peer's crash costs nothing that was measured before it.
+            if args.output is not None:
+                args.output.write_text(json.dumps(report.to_json(), indent=2) + "\n")
+
+    failed = run_ranks(report.settings, record)
+    print(json.dumps(report.to_json(), indent=2) if args.json else report.to_table())
+    if failed:
+        print(f"error: the run is incomplete, because ranks {failed} failed", file=sys.stderr)
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

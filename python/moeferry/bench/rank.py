@@ -1,0 +1,95 @@
+"""What each rank's process does."""
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import moeferry.deep_ep
+from moeferry.bench.contenders import AllToAll, Contender, Elastic, Native, Unavailable, import_real_deep_ep
+from moeferry.bench.report import Event, Machine, Row, Skipped
+from moeferry.bench.settings import GRAPH_TOKENS, Settings
+from moeferry.bench.timing import Timer
+from moeferry.bench.workload import Workload, WrongResult
+
+
+class Rank:
+    def __init__(self, settings: Settings, rank: int, store: str) -> None:
+        self._settings = settings
+        self._rank = rank
+        self._device = torch.device("cpu")
+        if settings.device == "cuda":
+            self._device = torch.device("cuda", rank % torch.cuda.device_count())
+            torch.cuda.set_device(self._device)
+        else:
+            torch.set_num_threads(settings.num_sms)
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        self._timeout = timedelta(seconds=settings.timeout)
+        dist.init_process_group(
+            "gloo", init_method=f"file://{store}", rank=rank, world_size=settings.ranks, timeout=self._timeout
+        )
+
+    @torch.inference_mode()
+    def run(self, report: Callable[[Event], None]) -> None:
+        on_gpu = self._device.type == "cuda"
+        report(Machine(torch.cuda.get_device_name() if on_gpu else "CPU", str(torch.__version__)))
+        for library in self._settings.libraries:
+            try:
+                contender = self._make(library)
+            except Unavailable as reason:
+                report(Skipped(library, str(reason)))
+                continue
+            for tokens in self._settings.tokens:
+                work = Workload(self._settings, tokens, self._rank, self._device)
+                for layout in contender.layouts:
+                    report(self._measure(library, contender, work, layout))
+            dist.barrier()
+            contender.close()
+        dist.destroy_process_group()
+
+    def _make(self, library: str) -> Contender:
+        if library == "moeferry":
+            return Native(self._settings, self._device)
+        if library == "moeferry.deep_ep":
+            return Elastic(moeferry.deep_ep, dist.group.WORLD, self._settings)
+        if library == "torch":
+            return AllToAll(self._nccl_group if self._device.type == "cuda" else None, self._settings)
+        module = import_real_deep_ep()
+        if self._device.type != "cuda":
+            raise Unavailable("it needs a GPU")
+        if self._settings.hidden % 256 != 0:
+            raise Unavailable("it needs a hidden size that is a multiple of 256")
+        return Elastic(module, self._nccl_group, self._settings)
+
+    @cached_property
+    def _nccl_group(self) -> Any:
+        shared = self._settings.ranks > torch.cuda.device_count()
+        if shared and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
+            raise Unavailable("ranks share a GPU, which needs NCCL 2.30 and NCCL_MULTI_RANK_GPU_ENABLE=1")
+        os.environ.setdefault("NCCL_MAX_CTAS", str(self._settings.num_sms))
+        group = dist.new_group(backend="nccl", timeout=self._timeout, device_id=self._device)
+        # DeepEP borrows the communicator, which exists only after a first collective.
+        dist.all_reduce(torch.zeros(1, device=self._device), group=group)
+        torch.cuda.synchronize()
+        return group
+
+    def _measure(self, library: str, contender: Contender, work: Workload, layout: str) -> Row:
+        graph = self._device.type == "cuda" and contender.capturable and work.tokens <= GRAPH_TOKENS
+        weighted = layout == "expert" and contender.applies_weights
+        samples = self._settings.samples
+
+        dispatch = Timer(lambda: contender.dispatch(work, layout, not graph), self._device, graph)
+        dispatch_us = dispatch.median_microseconds(samples)
+        got = dispatch.result
+        y = work.run_experts(got.x, got.scales)
+        combine = Timer(lambda: contender.combine(y, got.handle), self._device, graph)
+        combine_us = combine.median_microseconds(samples)
+        try:
+            work.check(combine.result, layout, weighted)
+        except WrongResult as error:
+            raise WrongResult(f"{library}, {layout} layout, rank {self._rank}: {error}") from None
+        return Row(library, work.tokens, layout, weighted, graph, dispatch_us, combine_us)

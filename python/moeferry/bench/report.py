@@ -1,0 +1,104 @@
+"""The results, as a table and as JSON."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, TypeAlias
+
+from moeferry.bench.settings import Settings
+
+_TITLES = {
+    "moeferry": "moeferry, Python",
+    "moeferry.deep_ep": "moeferry, adapter",
+    "deep_ep": "DeepEP V2",
+    "torch": "all_to_all_single",
+}
+
+
+@dataclass(frozen=True)
+class Machine:
+    device_name: str
+    torch_version: str
+
+
+@dataclass(frozen=True)
+class Skipped:
+    library: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Row:
+    library: str
+    tokens: int
+    layout: str
+    weighted: bool
+    graph: bool
+    dispatch_us: float
+    combine_us: float
+
+    @property
+    def total_us(self) -> float:
+        return self.dispatch_us + self.combine_us
+
+
+Event: TypeAlias = Machine | Skipped | Row
+
+
+@dataclass
+class Report:
+    settings: Settings
+    machine: Machine = Machine("", "")
+    rows: list[Row] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, Machine):
+            self.machine = event
+        elif isinstance(event, Skipped):
+            self.skipped.append(event)
+        else:
+            self.rows.append(event)
+
+    def to_json(self) -> dict[str, Any]:
+        """``rows`` has the form that ``moeferry bench --peers`` reads."""
+        settings = self.settings
+        shared = ("device", "ranks", "experts", "top_k", "hidden", "payload")
+        rows = [
+            {
+                "name": _TITLES[row.library],
+                **{key: getattr(settings, key) for key in shared},
+                "tokens": row.tokens,
+                "layout": row.layout,
+                "weighted": row.weighted,
+                "sms": settings.num_sms,
+                "timing": "graph" if row.graph else "host-wait",
+                "dispatch_us": row.dispatch_us,
+                "combine_us": row.combine_us,
+            }
+            for row in self.rows
+        ]
+        return {**asdict(self.machine), "rows": rows, "skipped": [asdict(each) for each in self.skipped]}
+
+    def to_table(self) -> str:
+        settings = self.settings
+        workers = "SMs" if settings.device == "cuda" else "threads"
+        lines = [
+            f"{self.machine.device_name}: {settings.ranks} ranks, {settings.experts} experts, "
+            f"top-{settings.top_k}, hidden {settings.hidden}, {settings.payload.upper()} out, BF16 back, "
+            f"{workers} per rank: {settings.num_sms}",
+            "Median microseconds per call on the slowest rank; all results checked.",
+            "",
+            f"{'tokens':>6}  {'layout':<16} {'library':<18} {'launch':<6} {'dispatch':>9} {'combine':>9} "
+            f"{'both':>9} {'/ moeferry':>10}",
+        ]
+        native = {(row.tokens, row.layout): row for row in self.rows if row.library == "moeferry"}
+        for row in sorted(self.rows, key=lambda row: (-row.tokens, row.layout != "rank")):
+            base = native.get((row.tokens, row.layout))
+            ratio = "" if base is None else f"{row.total_us / base.total_us:.2f}"
+            layout = row.layout + (", weighted" if row.weighted else "")
+            launch = "graph" if row.graph else "eager"
+            lines.append(
+                f"{row.tokens:>6}  {layout:<16} {_TITLES[row.library]:<18} {launch:<6} "
+                f"{row.dispatch_us:>9.1f} {row.combine_us:>9.1f} {row.total_us:>9.1f} {ratio:>10}"
+            )
+        lines += [f"{each.library} was left out: {each.reason}" for each in self.skipped]
+        return "\n".join(lines)

@@ -1,0 +1,94 @@
+"""V1's low-latency mode: slabs, split calls, and one rounding at the token's home."""
+
+import bisect
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from moeferry import Handle, Pending, arena_bytes_for
+from moeferry.deep_ep import _slots
+from moeferry.deep_ep._events import EventHandle
+from moeferry.deep_ep._runtime import Runtime
+
+Hook: TypeAlias = Callable[[], None]
+
+# A buffer is built from a number of bytes, and an exchange from a shape. Room for split calls is plain bytes,
+# so it is counted in tokens of this shape.
+_UNIT = {"hidden": 1024, "top_k": 32}
+_MOST_UNITS = 1 << 20
+#: The least staging area, which calls that are not split stream through.
+LEAST_STAGING_BYTES = 32 << 20
+
+
+def _bytes_of(units: int, ranks: int) -> int:
+    return arena_bytes_for(ranks, split_tokens=units, arena_bytes=LEAST_STAGING_BYTES, **_UNIT)
+
+
+def size_hint(max_tokens: int, hidden: int, ranks: int) -> int:
+    return _bytes_of(max_tokens * -(-hidden // _UNIT["hidden"]), ranks)
+
+
+def room_in(num_bytes: int, ranks: int) -> dict[str, int]:
+    """The options that reserve as much room for split calls as ``num_bytes`` hold."""
+    units = bisect.bisect_right(range(1, _MOST_UNITS), num_bytes, key=lambda units: _bytes_of(units, ranks))
+    return {"split_tokens": max(units, 1), **_UNIT}
+
+
+def hook_for(runtime: Runtime, pending: Pending[Any], then: Callable[[Any], object] | None) -> Hook:
+    """Finishes a split call on the stream that started it. Only the first use does anything."""
+    waiting = [(pending, runtime.current_stream())]
+
+    def hook() -> None:
+        if waiting:
+            call, stream = waiting.pop()
+            with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
+                result, _ = runtime.run(call.finish)
+                if then is not None:
+                    then(result)
+
+    return hook
+
+
+class LowLatencyHandle(Sequence[Any]):
+    """``(src_info, layout_range, max_tokens, hidden, num_experts)``. The first two are made when read."""
+
+    def __init__(
+        self, routing: Handle, hidden: int, captured: bool, hook: Hook | None, done: EventHandle | None
+    ) -> None:
+        self.routing = routing
+        self.hidden = hidden
+        self._hook = hook
+        self._done = done
+        self._captured = captured
+        self._tensors: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def __len__(self) -> int:
+        return 5
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return tuple(self[position] for position in range(5)[index])
+        position, shape = range(5)[index], self.routing.shape
+        if position >= 2:
+            return (shape.max_tokens, self.hidden, shape.num_experts)[position - 2]
+        # Each replay of a graph brings a new routing.
+        if self._tensors is None or self._captured:
+            if self._hook is not None:
+                self._hook()
+            if self._done is not None:
+                self._done._hold_unless_awaited()
+            self._tensors = self._describe_rows()
+        return self._tensors[position]
+
+    def _describe_rows(self) -> tuple[torch.Tensor, torch.Tensor]:
+        routing, shape = self.routing, self.routing.shape
+        ranks, tokens = (
+            _slots.spread(routing, column.expand(-1, shape.top_k)).view(shape.local_experts, shape.capacity)
+            for column in routing.sources.split(1, dim=1)
+        )
+        filled = torch.arange(shape.capacity, device=ranks.device) < routing.counts[:, None]
+        counts = torch.zeros(shape.local_experts, shape.ranks, dtype=torch.int64, device=ranks.device)
+        counts.scatter_add_(1, ranks.long(), filled.long())
+        return tokens, (counts.cumsum(1) - counts) << 32 | counts

@@ -1,0 +1,140 @@
+"""An exchange, driven with DeepEP's rules for streams."""
+
+import atexit
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+
+from moeferry import Dispatched, Exchange, Handle, InvalidArgument
+from moeferry.deep_ep._events import EventHandle, EventOverlap, handle_of
+
+ResultT = TypeVar("ResultT")
+#: Rows, or quantised rows and their scales.
+Rows: TypeAlias = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+
+
+def round_up(value: int, multiple: int) -> int:
+    return value + -value % multiple
+
+
+def pack(got: Dispatched) -> Rows:
+    rows: Rows = got.x if got.scales is None else (got.x, got.scales)
+    return rows
+
+
+class Runtime:
+    def __init__(self, group: Any, device: Any, explicitly_destroy: bool, **options: Any) -> None:
+        if device is None:
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.exchange = Exchange(group, device=device, **options)
+        self.device = torch.device(self.exchange.device)
+        self.on_gpu = self.device.type == "cuda"
+        self.comm_stream = torch.cuda.Stream(self.device, priority=-1) if self.on_gpu else None
+        self._last_stream: torch.cuda.Stream | None = None
+        if explicitly_destroy:
+            # Keeps it alive: a captured graph may still use a buffer that its owner has dropped.
+            atexit.register(self.close)
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self.exchange.close()
+
+    def sms(self, wanted: int) -> int:
+        """The exchange cuts a budget down to its share of the GPU. On the CPU it would mean threads."""
+        return wanted if self.on_gpu else 0
+
+    def current_stream(self) -> torch.cuda.Stream | None:
+        return torch.cuda.current_stream(self.device) if self.on_gpu else None
+
+    def capturing(self) -> bool:
+        return self.on_gpu and torch.cuda.is_current_stream_capturing()
+
+    def unpack(self, x: Rows) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if not isinstance(x, tuple):
+            return x, None
+        if len(x) != 2:
+            self.exchange.reject(f"x is a tuple of {len(x)}; it must be a tensor or (data, scales)")
+        return x
+
+    def require(self, name: str, tensor: object, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        """Checks an argument that the exchange will not see as it is, failing the call on every rank."""
+        if not isinstance(tensor, torch.Tensor):
+            found = f"a {type(tensor).__name__}"
+        elif (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, self.device):
+            found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        else:
+            return
+        self.exchange.reject(f"{name} is {found}; it must be {dtype} {list(shape)} on {self.device}")
+
+    def require_stats(self, stats: object, num_experts: int) -> None:
+        even_share, spare = divmod(num_experts, self.exchange.size)
+        local = even_share + (self.exchange.rank < spare)
+        self.require("cumulative_local_expert_recv_stats", stats, (local,), torch.int32)
+
+    def run(
+        self,
+        work: Callable[[], ResultT],
+        inputs: object = None,
+        previous_event: object = None,
+        asynchronous: bool = False,
+    ) -> tuple[ResultT, EventOverlap]:
+        """Runs ``work`` outside autograd, on the stream that the arguments ask for.
+
+        ``inputs`` and the result are searched for tensors to protect from the caching allocator.
+        """
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                return self.run(work, inputs, previous_event, asynchronous)
+        comm = self.comm_stream
+        if comm is None:
+            return work(), EventOverlap(EventHandle() if asynchronous else None)
+
+        current = torch.cuda.current_stream(self.device)
+        previous = handle_of(previous_event)
+        if previous is None and not asynchronous:
+            # Each stream would only wait for the other.
+            self._take_turn(current)
+            return work(), EventOverlap()
+
+        if previous is None:
+            comm.wait_stream(current)
+        else:
+            previous._hold(comm)
+        self._take_turn(comm)
+        with torch.cuda.stream(comm):
+            result = work()
+            done = EventHandle()
+        for tensor in _tensors_in(inputs):
+            tensor.record_stream(comm)
+        for tensor in _tensors_in(result):
+            tensor.record_stream(current)
+        if not asynchronous:
+            done.current_stream_wait()
+        return result, EventOverlap(done if asynchronous else None)
+
+    def _take_turn(self, stream: torch.cuda.Stream) -> None:
+        """The exchange orders eager calls across streams by itself, but not captured ones."""
+        last, self._last_stream = self._last_stream, stream
+        if last is not None and last != stream and torch.cuda.is_current_stream_capturing():
+            with torch.cuda.stream(last):
+                captured = torch.cuda.is_current_stream_capturing()
+            if captured:
+                stream.wait_stream(last)
+
+
+def alive(runtime: Runtime | None) -> Runtime:
+    if runtime is None:
+        raise InvalidArgument("this buffer has been destroyed")
+    return runtime
+
+
+def _tensors_in(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        if value.is_cuda:
+            yield value
+    elif isinstance(value, Handle):
+        yield from (value.sent, value.received)
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _tensors_in(item)
