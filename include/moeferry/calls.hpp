@@ -45,9 +45,10 @@ struct RoutingOffsets {
   std::int64_t rank_starts;  ///< In `sent`: int32 [ranks + 1], received tokens from the ranks before each.
 
   std::int64_t received_words;
-  std::int64_t sources;    ///< In `received`: int32 [received, 4]; source rank, source token, two private.
-  std::int64_t slot_rows;  ///< In `received`: int32 [received, top_k]; a slot's output row, -1 if not here.
-  std::int64_t weights;    ///< In `received`: float [received, top_k]; 0 where the slot is not here.
+  std::int64_t sources;  ///< In `received`: int32 [received, 4]; source rank, source token, two private.
+  /// In `received`: int32 [received, top_k]; a slot's output row (rank layout: local expert), -1 if not here.
+  std::int64_t slot_rows;
+  std::int64_t weights;  ///< In `received`: float [received, top_k]; 0 where the slot is not here.
 };
 
 RoutingOffsets offsets_of(const RoutingShape& shape) noexcept;
@@ -62,7 +63,7 @@ struct Handle {
 
 struct CallOptions {
   Stream stream = nullptr;
-  /// SMs (on the CPU: threads) that the call may occupy. 0 takes the exchange's default.
+  /// The most SMs (on the CPU: threads) that the call may occupy. 0 takes the exchange's default.
   int num_sms = 0;
   /// Only send. The results are valid after Exchange::finish(ticket). No host wait, no zero copy.
   bool split = false;
@@ -86,8 +87,8 @@ struct DispatchArgs {
   int alignment = 1;    ///< Experts start at multiples of this. In the rank layout it only shapes `offsets`.
   bool zero_padding = true;  ///< Zero the rows that `alignment` adds.
   Quantize quantize = Quantize::kNone;
-  /// Lay each 4-byte column of the scales out contiguously, as FP8 GEMMs want them. The allocator is asked for
-  /// [columns, rows rounded up to 4], or for slabs [local_experts * columns, capacity].
+  /// Lay each 4-byte column of the scales out contiguously, as FP8 GEMMs want them. The allocator is asked
+  /// for [columns, rows rounded up to 4], or for slabs [local_experts * columns, capacity].
   bool column_major_scales = false;
 
   /// Block until the counts are known, and size the outputs exactly. Without it the call never blocks a CUDA

@@ -74,8 +74,8 @@ class Exchange {
 
   Dispatched dispatch(const DispatchArgs& args);
   Ticket combine(const CombineArgs& args);
-  /// Completes a split call, and any older one. Two may be unfinished; a third, or any call that is not split,
-  /// finishes older ones by itself. Finishing twice does nothing.
+  /// Completes a split call, and any older one. Two may be unfinished; a third, or any call that is not
+  /// split, finishes older ones by itself. Finishing twice does nothing.
   void finish(Ticket ticket, Stream stream = nullptr);
   /// Work queued after this runs once every rank has reached it.
   void barrier(Stream stream = nullptr);
@@ -83,12 +83,13 @@ class Exchange {
   /// hang. For wrappers that refuse an argument before they reach dispatch() or combine().
   void reject(Stream stream = nullptr);
 
-  /// Room in the arena for the experts' output of a zero-copy dispatch, valid as long as `dispatched_x`, which
-  /// is that dispatch's `x`. Work queued after this may write it. Ask again before rewriting it.
+  /// Room in the arena for the experts' output of a zero-copy dispatch, valid as long as `dispatched_x`,
+  /// which is that dispatch's `x`. Work queued after this may write it. Ask again before rewriting it.
   Array combine_buffer(const Matrix& dispatched_x, DType dtype, std::int64_t hidden, Stream stream = nullptr);
 
   /// Waits for this rank's queued eager calls, then throws the error of any call that has failed.
   void check();
+  /// Also waits for this rank's queued eager calls.
   Stats stats();
 
   /// With Options::maskable: leaves `rank` out of later split calls (-1: every rank), or takes it back in.

@@ -9,7 +9,7 @@ inline constexpr int kMaxExperts = 8192;
 inline constexpr int kMaxTopK = kMaxExperts;
 /// Tokens of one rank in one call.
 inline constexpr std::int64_t kMaxTokens = (1 << 24) - 1;
-/// Rows that one rank receives in one call; also the limit of tokens times top-k.
+/// Rows that one rank receives in one call; also the limit of ranks x tokens x top-k.
 inline constexpr std::int64_t kMaxRows = (std::int64_t{1} << 31) - 1;
 inline constexpr std::int64_t kMaxRowBytes = 1 << 24;
 inline constexpr std::int64_t kMaxArenaBytes = std::int64_t{1} << 39;

@@ -1,0 +1,76 @@
+#include "core/routing.hpp"
+
+#include <initializer_list>
+
+#include "core/portable.hpp"
+
+namespace moeferry {
+namespace {
+
+struct AllOffsets : RoutingOffsets {
+  std::int64_t rank_bases;
+  std::int64_t slots;
+  std::int64_t remote_rows;
+};
+
+AllOffsets all_offsets_of(const RoutingShape& shape) {
+  std::int64_t next = 0;
+  const auto reserve = [&next](std::int64_t words) {
+    const std::int64_t offset = next;
+    next += round_up(words, 4);
+    return offset;
+  };
+  AllOffsets at{};
+  const std::int64_t slots = shape.tokens * shape.top_k;
+  reserve(sizeof(RoutingHead) / 4);
+  at.counts = reserve(shape.local_experts);
+  at.offsets = reserve(shape.local_experts);
+  at.rank_starts = reserve(shape.ranks + 1);
+  at.rank_bases = reserve(shape.ranks);
+  at.slots = reserve(slots * static_cast<std::int64_t>(sizeof(Slot) / 4));
+  at.remote_rows = reserve(shape.layout == Layout::kRank ? 0 : slots);
+  at.sent_words = next;
+
+  next = 0;
+  at.sources = reserve(shape.received * static_cast<std::int64_t>(sizeof(Source) / 4));
+  at.slot_rows = reserve(shape.received * shape.top_k);
+  at.weights = reserve(shape.received * shape.top_k);
+  at.received_words = next;
+  return at;
+}
+
+/// Covers what is known before the host wait. Never 0.
+std::uint32_t fingerprint_of(const RoutingShape& shape) {
+  std::uint64_t hash = shape.exchange_id;
+  for (const std::int64_t field : {static_cast<std::int64_t>(shape.layout), std::int64_t{shape.num_experts},
+                                   std::int64_t{shape.top_k}, shape.tokens, shape.capacity}) {
+    hash = (hash ^ static_cast<std::uint64_t>(field)) * 0x9E3779B97F4A7C15U;
+    hash ^= hash >> 29;
+  }
+  return static_cast<std::uint32_t>(hash >> 32) | 1U;
+}
+
+}  // namespace
+
+RoutingOffsets offsets_of(const RoutingShape& shape) noexcept { return all_offsets_of(shape); }
+
+Routing routing_of(const Handle& handle) {
+  const AllOffsets at = all_offsets_of(handle.shape);
+  auto* sent = static_cast<std::int32_t*>(handle.sent.get());
+  Routing routing{.head = reinterpret_cast<RoutingHead*>(sent),
+                  .counts = sent + at.counts,
+                  .offsets = sent + at.offsets,
+                  .rank_starts = sent + at.rank_starts,
+                  .rank_bases = sent + at.rank_bases,
+                  .slots = reinterpret_cast<Slot*>(sent + at.slots),
+                  .remote_rows = sent + at.remote_rows,
+                  .fingerprint = fingerprint_of(handle.shape)};
+  if (auto* received = static_cast<std::int32_t*>(handle.received.get())) {
+    routing.sources = reinterpret_cast<Source*>(received + at.sources);
+    routing.slot_rows = received + at.slot_rows;
+    routing.weights = reinterpret_cast<float*>(received + at.weights);
+  }
+  return routing;
+}
+
+}  // namespace moeferry

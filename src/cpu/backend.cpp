@@ -1,0 +1,149 @@
+#include "cpu/backend.hpp"
+
+#include <sched.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <future>
+#include <new>
+#include <thread>
+
+#include "cpu/team.hpp"
+#include "protocol/combine.hpp"
+#include "protocol/control.hpp"
+#include "protocol/dispatch.hpp"
+#include "protocol/run.hpp"
+
+namespace moeferry {
+namespace {
+
+int usable_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
+}
+
+/// Zeroed, but its pages are touched only when used.
+template <class T>
+std::shared_ptr<T> make_zeroed() {
+  void* memory = std::calloc(1, sizeof(T));
+  if (!memory) throw std::bad_alloc();
+  return {static_cast<T*>(memory), std::free};
+}
+
+Outcome run_body(Block<cpu::Team>& block) {
+  const Call& call = block.call;
+  if (call.screens) return control(block);
+  if (call.op == Op::kDispatch || call.op == Op::kRepeatDispatch) return dispatch(block);
+  return call.op == Op::kCombine ? combine(block) : control(block);
+}
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(BackendSetup setup) : setup_(std::move(setup)) {
+    monitor_->timeout_ns = std::chrono::duration_cast<std::chrono::nanoseconds>(setup_.timeout).count();
+  }
+
+  void halt() noexcept override { signal(monitor_->halt); }
+  void mark_gone(int rank) noexcept override { signal(monitor_->gone[rank]); }
+  bool idle() override { return true; }
+  void drain() override {}
+
+  void run(Call& call, int num_sms, Stream /*stream*/) override {
+    call.fabric = {setup_.rank,          ranks(),        setup_.layout, private_.get(), monitor_.get(),
+                   monitor_->timeout_ns, setup_.maskable};
+    // Here it costs next to nothing, and a peer's combine_buffer() never has to wait for this rank's next
+    // call.
+    call.retires |= call.op == Op::kCombine && call.finishes && !call.screens;
+
+    const bool done = num_sms == 1 ? work(call, team_of(0, 1)) : work_in_threads(call, num_sms);
+    if (done) return;
+    cpu::Team team = team_of(0, 1);
+    spoil_outputs(Block<cpu::Team>{team, call}, true);
+  }
+
+  bool capturing(Stream /*stream*/) override { return false; }
+  int max_sms() const noexcept override { return kMaxBlocks; }
+  std::int64_t workspace_bytes() const noexcept override { return cpu::BlockSite::kWorkspaceBytes; }
+
+  Memory allocate(std::int64_t bytes, Stream /*stream*/) override {
+    // Faulting in a large output page by page takes longer than filling it.
+    constexpr std::int64_t kHugePage = 2 << 20;
+    const std::int64_t alignment = bytes >= 2 * kHugePage ? kHugePage : 64;
+    const std::int64_t size = round_up(std::max<std::int64_t>(bytes, 1), alignment);
+    void* memory = std::aligned_alloc(alignment, size);
+    if (!memory) throw std::bad_alloc();
+    if (alignment == kHugePage) madvise(memory, size, MADV_HUGEPAGE);
+    return {memory, std::free};
+  }
+
+  Monitor& monitor() noexcept override { return *monitor_; }
+  void read_counters(Counters& out) override { out = private_->counters; }
+  const Arenas& arenas() const noexcept override { return setup_.arenas; }
+
+ private:
+  int ranks() const { return static_cast<int>(setup_.arenas.base.size()); }
+
+  void signal(Word& word) const {
+    store_release(&word, 1);
+    reinterpret_cast<cpu::Doorbell*>(setup_.arenas.base[setup_.rank] + ArenaLayout::doorbell())->ring();
+  }
+
+  /// Threads pair up where they can, so that the CPU also runs the barriers within a block.
+  cpu::Team team_of(int worker, int workers) {
+    const int threads = workers % 2 == 0 ? 2 : 1;
+    while (static_cast<int>(sites_.size()) < workers / threads) {
+      sites_.push_back(std::make_unique_for_overwrite<cpu::BlockSite>());
+    }
+    // With more workers than cores, spinning only keeps the awaited rank off its core. A rank that is pinned
+    // to its own core sees just one.
+    const bool crowded = ranks() * workers > machine_cores_ || (cores_ > 1 && ranks() * workers > cores_);
+    return {.thread_index = worker % threads,
+            .thread_count = threads,
+            .block_index = worker / threads,
+            .block_count = workers / threads,
+            .site = sites_[worker / threads].get(),
+            .arenas = setup_.arenas.base,
+            .rank = setup_.rank,
+            .kernels = kernels_,
+            .spins = crowded ? 4U : 1000U,
+            .poll_host = worker == 0 ? &setup_.poll : nullptr};
+  }
+
+  static bool work(const Call& call, cpu::Team team) {
+    Block<cpu::Team> block{team, call};
+    return run_block(block, run_body) == Outcome::kDone;
+  }
+
+  bool work_in_threads(const Call& call, int workers) {
+    std::vector<std::future<bool>> helpers;
+    // Declared last, so that if a thread cannot be started the others are let go before they are joined.
+    std::promise<bool> go;
+    const std::shared_future<bool> all_started = go.get_future().share();
+    for (int worker = 1; worker < workers; ++worker) {
+      helpers.push_back(std::async(std::launch::async, [&call, all_started, team = team_of(worker, workers)] {
+        return all_started.get() && work(call, team);
+      }));
+    }
+    go.set_value(true);
+    bool done = work(call, team_of(0, workers));
+    for (std::future<bool>& helper : helpers) done &= helper.get();
+    return done;
+  }
+
+  BackendSetup setup_;
+  cpu::RowKernels kernels_ = cpu::select_row_kernels();
+  int cores_ = usable_cores();
+  int machine_cores_ = static_cast<int>(std::thread::hardware_concurrency());
+  std::shared_ptr<Monitor> monitor_ = make_zeroed<Monitor>();
+  std::shared_ptr<Private> private_ = make_zeroed<Private>();
+  std::vector<std::unique_ptr<cpu::BlockSite>> sites_;
+};
+
+}  // namespace
+
+std::shared_ptr<Backend> make_cpu_backend(BackendSetup setup) {
+  return std::make_shared<CpuBackend>(std::move(setup));
+}
+
+}  // namespace moeferry

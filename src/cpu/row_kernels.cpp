@@ -1,0 +1,138 @@
+#include "cpu/row_kernels.hpp"
+
+#include <cstdlib>
+#include <string_view>
+
+#include "core/text.hpp"
+#include "cpu/numbers.hpp"
+#include "moeferry/error.hpp"
+
+namespace moeferry::cpu {
+namespace {
+
+/// Ignores NaN, as a GPU's maximum does.
+float largest_magnitude(const float* values, int count) {
+  std::int32_t largest = 0;
+  for (int i = 0; i < count; ++i) {
+    const auto magnitude = static_cast<std::int32_t>(bits_as<std::uint32_t>(values[i]) & kMagnitude);
+    largest = larger(largest, magnitude & -static_cast<std::int32_t>(magnitude <= std::int32_t{kInfinity}));
+  }
+  return bits_as<float>(largest);
+}
+
+void store_fp8(std::byte* __restrict to, const float* __restrict values, int count, float multiplier) {
+  for (int i = 0; i < count; ++i) store<Float8>(to, i, values[i] * multiplier);
+}
+
+template <class Number>
+void quantize_row(const std::byte* from, const Row& to, const CopyFormat& format) {
+  const int groups = ceil_div(format.bytes, kScaleGroup);
+  for (int group = 0; group < groups; ++group) {
+    const std::ptrdiff_t first = group * kScaleGroup;
+    const int count = smaller(kScaleGroup, format.bytes - group * kScaleGroup);
+    float values[kScaleGroup];
+    for (int i = 0; i < count; ++i) values[i] = load<Number>(from, first + i);
+    const Fp8Scale scale = dispatch_scale(largest_magnitude(values, count), format.quantize);
+    store_fp8(to.data + first, values, count, scale.multiplier);
+    if (format.quantize == Quantize::kFp8Ue8m0) {
+      *to.scale_byte(group) = static_cast<std::byte>(bits_as<std::uint32_t>(scale.stored) >> 23);
+    } else {
+      store<Float32>(to.scale_byte(4 * group), 0, scale.stored);
+    }
+  }
+  if (format.quantize != Quantize::kFp8Ue8m0) return;
+  for (int group = groups; group < format.scale_bytes; ++group) *to.scale_byte(group) = std::byte{0};
+}
+
+void add_encoded(float* __restrict sums, const std::byte* __restrict block, float weight) {
+  for (int first = 0; first < kWireBlock; first += kWireGroup) {
+    const float scale = load<Float32>(block + kWireBlock, first / kWireGroup);
+    for (int i = first; i < first + kWireGroup; ++i) sums[i] += weight * (load<Float8>(block, i) * scale);
+  }
+}
+
+void encode(const float* sums, std::byte* block) {
+  for (int first = 0; first < kWireBlock; first += kWireGroup) {
+    const Fp8Scale scale = wire_scale(largest_magnitude(sums + first, kWireGroup));
+    store_fp8(block + first, sums + first, kWireGroup, scale.multiplier);
+    store<Float32>(block + kWireBlock, first / kWireGroup, scale.stored);
+  }
+}
+
+template <class Number>
+void add_plain(float* __restrict sums, const std::byte* __restrict from, int count, float weight,
+               bool round) {
+  if (weight == 1.0F) {
+    for (int i = 0; i < count; ++i) sums[i] += load<Number>(from, i);
+  } else if (round) {
+    for (int i = 0; i < count; ++i) sums[i] += Number::widen(Number::narrow(weight * load<Number>(from, i)));
+  } else {
+    for (int i = 0; i < count; ++i) sums[i] += weight * load<Number>(from, i);
+  }
+}
+
+template <class Number>
+void sum_row(std::span<const Term> terms, Range columns, const SumFormat& format, std::byte* to) {
+  for (int first = columns.begin; first < columns.end; first += kWireBlock) {
+    const int count = smaller(kWireBlock, columns.end - first);
+    const std::size_t plain_offset = first * sizeof(typename Number::Bits);
+    const std::size_t wire_offset = static_cast<std::size_t>(first / kWireBlock) * kWireBlockBytes;
+    alignas(64) float sums[kWireBlock];
+    for (float& sum : sums) sum = 0.0F;
+    for (const Term& term : terms) {
+      const float weight = format.weighted ? term.weight : 1.0F;
+      if (term.encoded) {
+        add_encoded(sums, term.data + wire_offset, weight);
+      } else {
+        add_plain<Number>(sums, term.data + plain_offset, count, weight, format.round_terms);
+      }
+    }
+    if (format.encode) {
+      encode(sums, to + wire_offset);
+    } else {
+      for (int i = 0; i < count; ++i) store<Number>(to + plain_offset, i, sums[i]);
+    }
+  }
+}
+
+template <class Body>
+void with_number(DType dtype, Body&& body) {
+  if (dtype == DType::kBFloat16) return body(BFloat16{});
+  if (dtype == DType::kFloat16) return body(Float16{});
+  return body(Float32{});
+}
+
+// `flatten` inlines the loops above, so that the compiler vectorises them once for each instruction set.
+#define MOEFERRY_ROW_KERNELS(name, ...)                                                                    \
+  [[__VA_ARGS__]] void quantize_##name(const std::byte* from, const Row& to, const CopyFormat& format) {   \
+    with_number(format.dtype, [&]<class Number>(Number) { quantize_row<Number>(from, to, format); });      \
+  }                                                                                                        \
+  [[__VA_ARGS__]] void sum_##name(std::span<const Term> terms, Range columns, const SumFormat& format,     \
+                                  std::byte* to) {                                                         \
+    with_number(format.dtype, [&]<class Number>(Number) { sum_row<Number>(terms, columns, format, to); }); \
+  }
+
+MOEFERRY_ROW_KERNELS(portable, gnu::flatten)
+#ifdef __x86_64__
+MOEFERRY_ROW_KERNELS(avx2, gnu::flatten, gnu::target("avx2"))
+MOEFERRY_ROW_KERNELS(avx512, gnu::flatten, gnu::target("avx512f,avx512bw,avx512vl"))
+#endif
+
+}  // namespace
+
+RowKernels select_row_kernels() {
+  const char* setting = std::getenv("MOEFERRY_CPU_ISA");
+  const std::string_view widest = setting && *setting ? setting : "avx512";
+  if (widest != "avx512" && widest != "avx2" && widest != "portable") {
+    throw InvalidArgument(text("MOEFERRY_CPU_ISA is \"", widest, "\"; it must be portable, avx2 or avx512"));
+  }
+#ifdef __x86_64__
+  if (widest == "avx512" && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    return {quantize_avx512, sum_avx512};
+  }
+  if (widest != "portable" && __builtin_cpu_supports("avx2")) return {quantize_avx2, sum_avx2};
+#endif
+  return {quantize_portable, sum_portable};
+}
+
+}  // namespace moeferry::cpu

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <span>
+
+#include "protocol/rows.hpp"
+
+namespace moeferry::cpu {
+
+/// The arithmetic on one row. Every instruction set gives the same bits.
+struct RowKernels {
+  void (*quantize)(const std::byte* from, const Row& to, const CopyFormat& format);
+  void (*sum)(std::span<const Term> terms, Range columns, const SumFormat& format, std::byte* to);
+};
+
+/// The widest that this processor runs and that MOEFERRY_CPU_ISA allows.
+RowKernels select_row_kernels();
+
+}  // namespace moeferry::cpu

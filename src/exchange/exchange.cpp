@@ -1,0 +1,110 @@
+// The members of Exchange that move no rows, and neither make nor end it.
+
+#include "moeferry/exchange.hpp"
+
+#include <memory>
+
+#include "core/trace.hpp"
+#include "exchange/checks.hpp"
+#include "exchange/turn.hpp"
+
+namespace moeferry {
+namespace {
+
+void run_mask_call(Exchange::State& state, Call call, Stream stream) {
+  const Turn turn(state, stream);
+  require(state.options.maskable, "ranks can be masked only in an exchange that was made maskable");
+  call.op = Op::kMask;
+  call.starts = false;
+  turn.run_part(call, 1);
+}
+
+}  // namespace
+
+void Exchange::finish(Ticket ticket, Stream stream) {
+  const TraceRange range("moeferry::finish");
+  Turn turn(*state_, stream);
+  require(ticket <= state_->turns.last_ticket, "ticket ", ticket, " was not issued by this exchange");
+  turn.finish_through(ticket);
+  if (state_->options.device.kind == DeviceKind::kCpu) turn.raise_errors();
+}
+
+void Exchange::barrier(Stream stream) {
+  const TraceRange range("moeferry::barrier");
+  Turn turn(*state_, stream);
+  turn.raise_errors();
+  Call call{.op = Op::kBarrier};
+  call.header[kFieldOp] = static_cast<std::uint32_t>(Op::kBarrier);
+  turn.run(call, 1);
+}
+
+void Exchange::reject(Stream stream) { Turn(*state_, stream).reject(); }
+
+void Exchange::check() {
+  const Turn turn(*state_, nullptr);
+  turn.wait_on_host([&] { return turn.backend().idle(); });
+  turn.raise_errors();
+  state_->lifecycle->raise_if_failed();
+}
+
+Stats Exchange::stats() {
+  const Turn turn(*state_, nullptr);
+  turn.wait_on_host([&] { return turn.backend().idle(); });
+  const auto counters = std::make_unique<Counters>();
+  turn.backend().read_counters(*counters);
+
+  Stats stats{.calls = counters->calls[0]};
+  int experts = state_->options.num_experts;
+  for (int position = experts; position < kMaxExperts; ++position) {
+    if (counters->rows[position] != 0) experts = position + 1;
+  }
+  const Placement placement = state_->placement.view(experts);
+  for (int expert = 0; expert < experts; ++expert) {
+    stats.tokens_per_expert.push_back(counters->rows[placement.position_of(expert)]);
+  }
+  for (int rank = 0; rank < state_->size; ++rank) {
+    stats.wait_seconds.push_back(static_cast<double>(counters->waited_ns[rank]) * 1e-9);
+  }
+  return stats;
+}
+
+void Exchange::set_masked(int rank, bool masked, Stream stream) {
+  require_within("rank", rank, -1, state_->size - 1);
+  run_mask_call(*state_, {.mask_rank = rank, .mask_value = masked ? 1 : 0}, stream);
+}
+
+void Exchange::copy_mask(std::int32_t* out, Stream stream) {
+  require(out != nullptr, "the array for the mask is null");
+  run_mask_call(*state_, {.mask_copy = out}, stream);
+}
+
+std::vector<int> Exchange::experts_of(int rank, int num_experts) const {
+  const Options& options = state_->options;
+  const int experts = num_experts != 0 ? num_experts : options.num_experts;
+  require_within("rank", rank, 0, state_->size - 1);
+  require_within("num_experts", experts, 0, kMaxExperts);
+  require(options.placement.empty() || experts == options.num_experts, "num_experts is ", experts,
+          ", but the exchange's placement has ", options.num_experts);
+  const Placement placement = state_->placement.view(experts);
+  std::vector<int> ids;
+  for (int expert = 0; expert < experts; ++expert) {
+    if (placement.rank_of(expert) == rank) ids.push_back(expert);
+  }
+  return ids;
+}
+
+int Exchange::rank() const noexcept { return state_->rank; }
+int Exchange::size() const noexcept { return state_->size; }
+const std::vector<int>& Exchange::original_ranks() const noexcept { return state_->original_ranks; }
+const Options& Exchange::options() const noexcept { return state_->options; }
+std::uint64_t Exchange::id() const noexcept { return state_->id; }
+std::int64_t Exchange::arena_bytes() const noexcept { return state_->layout.bytes; }
+
+const char* version() noexcept { return MOEFERRY_VERSION; }
+bool built_with_cuda() noexcept { return MOEFERRY_WITH_CUDA != 0; }
+
+#if !MOEFERRY_WITH_CUDA
+int cuda_device_count() noexcept { return 0; }
+#endif
+
+}  // namespace moeferry

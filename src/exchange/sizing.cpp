@@ -1,0 +1,141 @@
+#include "exchange/sizing.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <initializer_list>
+
+#include "core/fp8.hpp"
+#include "core/routing.hpp"
+#include "exchange/checks.hpp"
+
+namespace moeferry {
+namespace {
+
+constexpr std::int64_t kMiB = 1 << 20;
+/// Rounds of this size already hide their two barriers.
+constexpr std::int64_t kLargestStage = 256 * kMiB;
+/// Combines of up to this many tokens push at once, without waiting for their peers to enter the call.
+constexpr std::int64_t kMailedTokens = 128;
+
+/// Saturates just past the limit of an arena, so that absurd sizes are refused and do not wrap.
+std::int64_t product(std::initializer_list<std::int64_t> factors) {
+  std::int64_t result = 1;
+  for (const std::int64_t factor : factors) {
+    if (__builtin_mul_overflow(result, factor, &result) || result > kMaxArenaBytes) return kMaxArenaBytes + 1;
+  }
+  return result;
+}
+
+/// The longest form that a row of the sizing shape takes. Rows that go out quantised come back in 16 bits.
+std::int64_t sizing_row_bytes(const Options& options) {
+  const std::int64_t plain = options.hidden * std::max(2, size_of(options.dtype));
+  const std::int64_t scaled = round_up(options.hidden, 16) + round_up(ceil_div(options.hidden, 16), 4);
+  const std::int64_t wire = ceil_div(options.hidden, kWireBlock) * kWireBlockBytes;
+  return staged_stride(std::max({plain, scaled, wire}), 0);
+}
+
+void check_placement(const Options& options, int ranks) {
+  const auto experts = static_cast<std::int64_t>(options.placement.size());
+  require(experts == options.num_experts, "placement has ", experts, " entries, but num_experts is ",
+          options.num_experts);
+  for (int expert = 0; expert < experts; ++expert) {
+    require_within(text("placement[", expert, "]"), options.placement[expert], 0, ranks - 1);
+  }
+}
+
+}  // namespace
+
+std::chrono::duration<double> resolve_timeout(const Options& options) {
+  // A year. Longer ones would overflow a count of nanoseconds, and are no different in practice.
+  constexpr double kLongest = 365.0 * 24 * 3600;
+  double seconds = options.timeout.count();
+  require(seconds >= 0, "timeout is ", seconds, " s; it must be positive");
+  if (seconds == 0) {
+    seconds = 30 * 60;
+    if (const char* setting = std::getenv("MOEFERRY_TIMEOUT"); setting && *setting) {
+      char* end = nullptr;
+      seconds = std::strtod(setting, &end);
+      require(*end == '\0' && seconds > 0, "MOEFERRY_TIMEOUT is \"", setting,
+              "\"; it must be a positive number of seconds");
+    }
+  }
+  return std::chrono::duration<double>(std::min(seconds, kLongest));
+}
+
+Options resolve(const Options& given, int ranks) {
+  Options options = given;
+  require_within("the number of ranks", ranks, 1, kMaxRanks);
+  require_enum("the kind of device", options.device.kind, DeviceKind::kCuda);
+  if (options.device.kind == DeviceKind::kCpu) options.device.index = 0;
+  if (options.num_experts == 0) {
+    options.num_experts = static_cast<int>(std::min<std::size_t>(options.placement.size(), INT32_MAX));
+  }
+  require_within("num_experts", options.num_experts, 0, kMaxExperts);
+  if (!options.placement.empty()) check_placement(options, ranks);
+  require_enum("dtype", options.dtype, DType::kInt64);
+  require_within("arena_bytes", options.arena_bytes, 0, kMaxArenaBytes);
+  require_within("hidden", options.hidden, 0, kMaxRowBytes / size_of(options.dtype));
+  require_within("top_k", options.top_k, 0, kMaxTopK);
+  require_within("max_tokens", options.max_tokens, 0, kMaxTokens);
+  require_within("split_tokens", options.split_tokens, 0, kMaxTokens);
+  require_within("zero_copy_slots", options.zero_copy_slots, 0, 1024);
+  require_within("zero_copy_rows", options.zero_copy_rows, 0, kMaxRows);
+  require_within("num_sms", options.num_sms, 0, INT32_MAX);
+
+  const bool has_shape = options.hidden > 0 && options.top_k > 0;
+  require(options.arena_bytes > 0 || (has_shape && options.max_tokens > 0), "hidden is ", options.hidden,
+          ", top_k ", options.top_k, " and max_tokens ", options.max_tokens,
+          "; all three must be positive unless arena_bytes is given");
+  require(options.split_tokens == 0 || has_shape, "split_tokens needs hidden and top_k, which are ",
+          options.hidden, " and ", options.top_k);
+  if (options.zero_copy_slots > 0) {
+    if (options.zero_copy_rows == 0) options.zero_copy_rows = std::min(ranks * options.max_tokens, kMaxRows);
+    require(options.hidden > 0 && options.zero_copy_rows > 0,
+            "zero_copy_slots needs hidden, and max_tokens or zero_copy_rows");
+  }
+  options.timeout = resolve_timeout(options);
+
+  const std::int64_t bytes = layout_for(options, ranks).bytes;
+  require(bytes <= kMaxArenaBytes, "these options need an arena of at least ", bytes, " bytes; the limit is ",
+          kMaxArenaBytes);
+  return options;
+}
+
+ArenaLayout layout_for(const Options& options, int ranks) {
+  const std::int64_t row = sizing_row_bytes(options);
+  const std::int64_t fan_out = std::min(options.top_k, ranks);
+  const auto record = static_cast<std::int64_t>(sizeof(Slot)) * options.top_k;
+
+  ArenaSizes sizes;
+  if (options.arena_bytes > 0) {
+    sizes.stage = options.arena_bytes;
+    sizes.mailbox = std::min(options.arena_bytes / 16, 16 * kMiB);
+    sizes.record_share = std::min(options.arena_bytes / 32, 8 * kMiB) / ranks;
+  } else {
+    sizes.stage = std::clamp(product({options.max_tokens, fan_out, row}), kMiB, kLargestStage);
+    sizes.stage = std::max(sizes.stage, product({options.top_k, row}));
+    sizes.mailbox = std::min(product({std::min(options.max_tokens, kMailedTokens), fan_out, row}), 32 * kMiB);
+    // Even routing gives each rank top_k / ranks of the tokens. A busier pair takes another round.
+    const std::int64_t pair_tokens = std::min(options.max_tokens, 2 * options.max_tokens * fan_out / ranks);
+    sizes.record_share = std::min(product({pair_tokens, record}), 32 * kMiB / ranks);
+  }
+  // Any top-k fits, if only one token at a time.
+  sizes.record_share = std::max<std::int64_t>(sizes.record_share, sizeof(Slot) * kMaxTopK);
+
+  sizes.mailbox =
+      std::max(sizes.mailbox, product({options.split_tokens, std::max(options.top_k, ranks), row}));
+  sizes.record_share =
+      std::max(sizes.record_share,
+               product({options.split_tokens, 2 * std::max<std::int64_t>(record, 16 * sizeof(Slot))}));
+  if (options.zero_copy_slots > 0) {
+    sizes.zero_copy_buffers = 2 * options.zero_copy_slots;
+    sizes.zero_copy_buffer = product({round_up(options.zero_copy_rows, 4), row}) + 256;
+  }
+  return {ranks, sizes};
+}
+
+std::int64_t arena_bytes_for(const Options& options, int ranks) {
+  return layout_for(resolve(options, ranks), ranks).bytes;
+}
+
+}  // namespace moeferry

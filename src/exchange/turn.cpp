@@ -1,0 +1,158 @@
+#include "exchange/turn.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+#include "exchange/checks.hpp"
+#include "exchange/report.hpp"
+
+namespace moeferry {
+
+Turn::Turn(Exchange::State& state, Stream stream)
+    : state_(state), backend_(state.lifecycle->enter()), stream_(stream) {}
+
+void Turn::raise_fatal_errors() const {
+  if (load_acquire(&backend_->monitor().breakdown) == kIntact) return;
+  if (const auto error = fatal_error(*backend_)) state_.lifecycle->fail(*error);
+  state_.lifecycle->raise_if_failed();
+  throw Aborted("the exchange was closed during a call", {state_.rank});
+}
+
+void Turn::raise_errors() const {
+  raise_fatal_errors();
+  if (const auto error = take_error(*backend_)) error->raise();
+}
+
+void Turn::reject() {
+  // Nothing runs during a capture, so there is no turn to take.
+  if (capturing()) return;
+  Call call{.op = Op::kReject, .retires = true};
+  call.header[kFieldOp] = static_cast<std::uint32_t>(Op::kReject);
+  call.header[kFieldFault] = kFaultRejected;
+  finish_through(state_.turns.last_ticket);
+  backend_->run(call, 1, stream_);
+}
+
+int Turn::workers(const CallOptions& options) const {
+  require_within("num_sms", options.num_sms, 0, INT32_MAX);
+  int wanted = options.num_sms != 0 ? options.num_sms : state_.options.num_sms;
+  if (wanted == 0) wanted = state_.options.device.kind == DeviceKind::kCuda ? 16 : 1;
+  return std::min(wanted, backend_->max_sms());
+}
+
+void Turn::run_part(Call& call, int num_sms) const {
+  backend_->run(call, num_sms, stream_);
+  // The CPU has run it by now. A GPU's errors wait for a moment that does not depend on its timing.
+  if (state_.options.device.kind == DeviceKind::kCpu) raise_errors();
+}
+
+void Turn::run(Call& call, int num_sms) {
+  Turns& turns = state_.turns;
+  finish_through(turns.last_ticket);
+  turns.lent_rows = call.op == Op::kCombine && call.zero_copy();
+  if (state_.options.zero_copy_slots > 0) turns.proof_was_captured = capturing();
+  run_part(call, num_sms);
+}
+
+void Turn::run_split_part(Call& call, int num_sms) const {
+  if (state_.options.maskable) {
+    Call screen = call;
+    screen.screens = true;
+    screen.retires = false;
+    backend_->run(screen, 1, stream_);
+  }
+  backend_->run(call, num_sms, stream_);
+}
+
+Ticket Turn::start_split(Call& call, int num_sms, std::array<Memory, 6> keep_alive) {
+  Turns& turns = state_.turns;
+  if (turns.unfinished.size() == 2) finish_through(turns.unfinished.front().ticket);
+  // A handle is whole only once its dispatch has finished.
+  if (!turns.unfinished.empty()) {
+    const Unfinished& older = turns.unfinished.front();
+    if (older.call.op == Op::kDispatch && older.call.routing.head == call.routing.head)
+      finish_through(older.ticket);
+  }
+  call.finishes = false;
+  call.overlap = static_cast<int>(turns.unfinished.size());
+  run_split_part(call, num_sms);
+  turns.unfinished.push_back({++turns.last_ticket, call, num_sms, std::move(keep_alive)});
+  if (state_.options.device.kind == DeviceKind::kCpu) raise_fatal_errors();
+  return turns.last_ticket;
+}
+
+void Turn::finish_through(Ticket ticket) {
+  std::deque<Unfinished>& unfinished = state_.turns.unfinished;
+  while (!unfinished.empty() && unfinished.front().ticket <= ticket) {
+    Unfinished oldest = std::move(unfinished.front());
+    unfinished.pop_front();
+    oldest.call.starts = false;
+    oldest.call.finishes = oldest.call.retires = true;
+    oldest.call.overlap = static_cast<int>(unfinished.size());
+    run_split_part(oldest.call, oldest.num_sms);
+  }
+}
+
+void Turn::wait_on_host(const std::function<bool()>& done) const {
+  using namespace std::chrono_literals;
+  const auto began = std::chrono::steady_clock::now();
+  while (!done()) {
+    raise_fatal_errors();
+    // Queued work is usually a few milliseconds ahead, and the GPU is idle until this thread wakes.
+    if (std::chrono::steady_clock::now() - began < 20ms) {
+      std::this_thread::yield();
+      continue;
+    }
+    std::this_thread::sleep_for(100us);
+    state_.lifecycle->poll();
+    state_.lifecycle->raise_if_failed();
+    backend_->idle();  // Throws if the device has failed.
+  }
+}
+
+void bind_handle(const Exchange::State& state, const Handle& handle, Call& call) {
+  const RoutingShape& shape = handle.shape;
+  require(shape.exchange_id == state.id, "the handle comes from exchange ", shape.exchange_id,
+          ", but this is exchange ", state.id);
+  require(handle.sent.get() && (handle.received.get() || shape.received == 0),
+          "the handle has lost its arrays");
+  require_enum("the handle's layout", shape.layout, Layout::kSlab);
+  require_within("the handle's num_experts", shape.num_experts, 1, kMaxExperts);
+  require_within("the handle's top_k", shape.top_k, 1, kMaxTopK);
+  require_within("the handle's tokens", shape.tokens, 0, kMaxTokens);
+  require_within("the handle's received tokens", shape.received, 0, kMaxRows);
+  require_within("the handle's rows", shape.rows, 0, kMaxRows);
+  require_within("the handle's alignment", shape.alignment, 1, INT32_MAX);
+  require_within("the handle's ranks", shape.ranks, state.size, state.size);
+
+  call.routing = routing_of(handle);
+  call.local_experts = shape.local_experts;
+  call.tokens = static_cast<int>(shape.tokens);
+  call.top_k = shape.top_k;
+  call.alignment = shape.alignment;
+  call.capacity = static_cast<int>(shape.capacity);
+  call.max_received = static_cast<int>(shape.received);
+  call.header[kFieldTopK] = shape.top_k;
+}
+
+std::byte* zero_copy_buffer(const Turn& turn, int buffer) {
+  return turn.backend().arenas().base[turn.state().rank] + turn.state().layout.zero_copy(buffer);
+}
+
+int zero_copy_buffer_at(const Turn& turn, const void* data) {
+  for (int buffer = 0; buffer < turn.state().layout.sizes.zero_copy_buffers; ++buffer) {
+    if (zero_copy_buffer(turn, buffer) == data) return buffer;
+  }
+  return -1;
+}
+
+int tokens_in(std::int64_t room, std::int64_t size) {
+  return static_cast<int>(std::min(room / size, kMaxTokens + 1));
+}
+
+Rows rows_of(const Matrix& matrix) {
+  return {static_cast<std::byte*>(matrix.data), matrix.row_stride * size_of(matrix.dtype)};
+}
+
+}  // namespace moeferry

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include "exchange/state.hpp"
+#include "protocol/call.hpp"
+
+namespace moeferry {
+
+/// One call into an exchange. It keeps the back end alive, and is the only way to run something on it.
+class Turn {
+ public:
+  /// Throws if the exchange is closed or broken.
+  Turn(Exchange::State& state, Stream stream);
+
+  Exchange::State& state() const { return state_; }
+  Backend& backend() const { return *backend_; }
+  Stream stream() const { return stream_; }
+  bool capturing() const { return backend_->capturing(stream_); }
+
+  /// Throws what the workers have reported, if anything.
+  void raise_errors() const;
+
+  /// Runs `checks`. If they throw, this rank still takes its turn, so that the call fails on its peers too.
+  template <class Checks>
+  void validate(Checks&& checks) {
+    try {
+      checks();
+    } catch (const Error& error) {
+      reject();
+      Error(error.status(), error.what(), {state_.rank}).raise();
+    } catch (...) {
+      reject();
+      throw;
+    }
+  }
+  void reject();
+
+  /// The workers that a call gets, given its options.
+  int workers(const CallOptions& options) const;
+
+  /// Runs a call that is not split, or the first part of one with a host wait.
+  void run(Call& call, int num_sms);
+  Ticket start_split(Call& call, int num_sms, std::array<Memory, 6> keep_alive);
+  void finish_through(Ticket ticket);
+  /// Runs something that takes no turn, or the rest of a call.
+  void run_part(Call& call, int num_sms) const;
+
+  /// Blocks until `done()`, minding errors and interruptions.
+  void wait_on_host(const std::function<bool()>& done) const;
+
+ private:
+  void raise_fatal_errors() const;
+  void run_split_part(Call& call, int num_sms) const;
+
+  Exchange::State& state_;
+  std::shared_ptr<Backend> backend_;
+  Stream stream_;
+};
+
+/// Checks that `handle` is whole and belongs to this exchange, and describes it in `call`.
+void bind_handle(const Exchange::State& state, const Handle& handle, Call& call);
+
+/// The index of the zero-copy buffer that starts at `data`, or -1.
+int zero_copy_buffer_at(const Turn& turn, const void* data);
+std::byte* zero_copy_buffer(const Turn& turn, int buffer);
+
+/// How many pieces of `size` bytes fit in `room`, up to the limit on tokens.
+int tokens_in(std::int64_t room, std::int64_t size);
+
+Rows rows_of(const Matrix& matrix);
+
+}  // namespace moeferry

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <array>
+#include <deque>
+#include <memory>
+
+#include "moeferry/calls.hpp"
+#include "protocol/call.hpp"
+
+namespace moeferry {
+
+/// A split call that has started.
+struct Unfinished {
+  Ticket ticket;
+  Call call;
+  int num_sms;
+  std::array<Memory, 6> keep_alive;
+};
+
+/// The host's side of the order of calls. The count of calls itself is on the device, so that graphs replay.
+struct Turns {
+  std::deque<Unfinished> unfinished;  ///< Oldest first; at most two.
+  Ticket last_ticket = 0;
+  int next_zero_copy_slot = 0;
+  /// Peers may still be reading the input of a zero-copy combine.
+  bool lent_rows = false;
+  /// The last call that proves that they are not was captured in a graph.
+  bool proof_was_captured = false;
+};
+
+}  // namespace moeferry

@@ -1,0 +1,136 @@
+#pragma once
+
+// The protocol is written once, for a *team*: blocks of threads, where a block shares a workspace and a
+// barrier. On a GPU those are CUDA's blocks; on the CPU, threads in ones or twos. A Team supplies
+//
+//   thread(), threads(), block(), blocks()
+//   sync(), any(bool)            the block's barrier; `any` also reduces
+//   workspace(), workspace_bytes()
+//   arena(rank)                  where that rank's arena is mapped
+//   now(), doorbell(), pause(polls, doorbell), notify()     for waiting; see wait.hpp
+//   fill(data, bytes, value)     memset by the whole block
+//   scatter(job, scratch), reduce(job, scratch)             see rows.hpp
+
+#include <cstddef>
+#include <cstdint>
+
+#include "protocol/call.hpp"
+
+namespace moeferry {
+
+/// What a block knows about one rank.
+struct Peer {
+  Word awaited_since;
+  int masked;
+  int blame;
+  // From its header.
+  int tokens;
+  int blocks;
+  int mailed;
+  int buffer;
+  // Its tokens among those received here, and this rank's among those received there.
+  int start;
+  int count;
+  int base;
+  // This block's part of them in the current round; see window.hpp.
+  int first;
+  int mine;
+};
+
+struct BlockState {
+  std::uint32_t header[kFields];
+  int breakdown;
+  int bad_slot;  ///< Counted from the end, so that the largest value is the first bad slot and 0 is none.
+  int most_tokens;
+  int most_pairs;  ///< Tokens that any rank sends to any one rank.
+  int received;
+  int rows;
+  int overflowing;  ///< 1 + a rank or expert position that gets too many rows, else 0.
+};
+
+struct LocalExpert {
+  int start;
+  int count;
+};
+
+struct Scratch {
+  std::byte* data;
+  int bytes;
+};
+
+/// The scratch that the movers need at least.
+inline constexpr int kLeastMoverBytes = 64 << 10;
+
+/// The start of a workspace lasts the whole call. The planner and the movers take turns with the rest.
+MOEFERRY_HD constexpr int lasting_bytes(int ranks, int local_experts) {
+  const auto bytes =
+      round_up(sizeof(BlockState), 8) + ranks * sizeof(Peer) + local_experts * sizeof(LocalExpert);
+  return static_cast<int>(round_up(bytes, 128));
+}
+
+template <class Team>
+struct Block {
+  Team& team;
+  const Call& call;
+  Word number = 0;  ///< Of the call, from 1.
+  int step = 1;     ///< The next flag value. Step 0 is among this rank's own blocks.
+
+  MOEFERRY_HD int rank() const { return call.fabric.rank; }
+  MOEFERRY_HD int ranks() const { return call.fabric.ranks; }
+  MOEFERRY_HD const ArenaLayout& layout() const { return call.fabric.arena; }
+  MOEFERRY_HD Private& local() const { return *call.fabric.local; }
+  MOEFERRY_HD Monitor& monitor() const { return *call.fabric.monitor; }
+
+  MOEFERRY_HD bool is_first_thread() const { return team.thread() == 0; }
+  /// One block writes what all blocks know. The last one has the least other work in a tiny batch.
+  MOEFERRY_HD bool is_scribe() const { return team.block() == team.blocks() - 1; }
+  MOEFERRY_HD Range my_part(Range whole) const { return whole.part(team.block(), team.blocks()); }
+
+  MOEFERRY_HD BlockState& state() const { return *reinterpret_cast<BlockState*>(team.workspace()); }
+  MOEFERRY_HD Peer& peer(int rank) const {
+    return reinterpret_cast<Peer*>(team.workspace() + round_up(sizeof(BlockState), 8))[rank];
+  }
+  MOEFERRY_HD LocalExpert& expert(int index) const {
+    return reinterpret_cast<LocalExpert*>(&peer(ranks()))[index];
+  }
+  MOEFERRY_HD Scratch scratch() const {
+    const int taken = lasting_bytes(ranks(), call.op == Op::kDispatch ? call.local_experts : 0);
+    return {team.workspace() + taken, team.workspace_bytes() - taken};
+  }
+
+  MOEFERRY_HD Word* words(int rank, std::int64_t offset) const {
+    return reinterpret_cast<Word*>(team.arena(rank) + offset);
+  }
+  /// From this rank's zero-copy buffer to a peer's.
+  MOEFERRY_HD std::ptrdiff_t buffer_shift(int to) const {
+    return team.arena(to) + layout().zero_copy(peer(to).buffer) -
+           (team.arena(rank()) + layout().zero_copy(static_cast<int>(call.header[kFieldBuffer])));
+  }
+
+  /// Shares out [0, count) among the block's threads.
+  template <class Body>
+  MOEFERRY_HD void each(int count, Body&& body) const {
+    MOEFERRY_UNROLL(1)
+    for (auto i = static_cast<unsigned>(team.thread()); i < static_cast<unsigned>(count);
+         i += team.threads()) {
+      body(static_cast<int>(i));
+    }
+  }
+
+  /// Shares out every slot of `count` tokens.
+  template <class Body>
+  MOEFERRY_HD void each_slot(int count, Body&& body) const {
+    each(count * call.top_k, [&](int i) {
+      const auto token = static_cast<int>(static_cast<unsigned>(i) / static_cast<unsigned>(call.top_k));
+      body(token, i - token * call.top_k);
+    });
+  }
+
+  MOEFERRY_HD int most(int Peer::* field) const {
+    int value = 0;
+    for (int q = 0; q < ranks(); ++q) value = larger(value, peer(q).*field);
+    return value;
+  }
+};
+
+}  // namespace moeferry

@@ -1,0 +1,106 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/arena_layout.hpp"
+#include "core/placement.hpp"
+#include "core/routing.hpp"
+#include "protocol/monitor.hpp"
+#include "protocol/rows.hpp"
+
+namespace moeferry {
+
+/// How a worker reaches its rank's state.
+struct Fabric {
+  int rank = 0;
+  int ranks = 0;
+  ArenaLayout arena;
+  Private* local = nullptr;
+  Monitor* monitor = nullptr;
+  Word timeout_ns = 0;
+  bool maskable = false;
+};
+
+/// A [tokens, top_k] argument, with strides in elements.
+struct SlotArray {
+  const void* data = nullptr;
+  std::int64_t token_stride = 0;
+  std::int64_t slot_stride = 0;
+
+  template <class T>
+  MOEFERRY_HD T at(int token, int k) const {
+    return static_cast<const T*>(data)[token * token_stride + k * slot_stride];
+  }
+};
+
+/// A validated call, as its workers see it: the argument of a kernel.
+struct Call {
+  Op op = Op::kBarrier;
+  /// A call can run in two parts: around a host wait, or as the halves of a split call.
+  bool starts = true;
+  bool finishes = true;
+  /// Does neither, but masks the ranks that the named part would wait for in vain.
+  bool screens = false;
+  /// Publishes at once that the call is over. Otherwise the next call does, which costs nothing.
+  bool retires = false;
+  /// When starting, older calls that are unfinished; else, younger calls that have started.
+  int overlap = 0;
+  Word host_ticket = 0;  ///< Not 0 if the host waits for the counts.
+  std::uint32_t header[kFields] = {};
+  Fabric fabric;
+
+  Routing routing;
+  Placement placement;
+  int local_experts = 0;
+  int tokens = 0;
+  int top_k = 0;
+  Layout layout = Layout::kRank;
+  int alignment = 1;
+  int capacity = 0;      ///< Of a rank, or of a slab.
+  int max_received = 0;  ///< Tokens that a rank's handle can hold.
+  int rows = 0;          ///< Of this rank's side of the layout.
+
+  SlotArray ids;
+  bool wide_ids = false;
+  SlotArray weights;
+  void* local_ids = nullptr;
+  float* row_weights = nullptr;
+  bool zero_padding = false;
+
+  Rows x;
+  Rows out;
+  Rows bias[2];
+  CopyFormat format;  ///< Of the rows as they travel.
+  int hidden = 0;
+
+  int staged_stride = 0;
+  int staged_width = 1;  ///< Combine: staged rows for each token.
+  int mailbox_tokens = 0;
+  int round_tokens = 0;
+  int round_records = 0;
+
+  // Op::kMask
+  int mask_rank = 0;
+  int mask_value = 0;
+  std::int32_t* mask_copy = nullptr;
+
+  MOEFERRY_HD bool has(Field field) const { return header[field] != 0; }
+  MOEFERRY_HD bool split() const { return has(kFieldSplit); }
+  MOEFERRY_HD bool zero_copy() const { return has(kFieldZeroCopy); }
+  MOEFERRY_HD bool by_expert() const { return layout != Layout::kRank; }
+  /// Combine sends a row for each slot, not for each rank.
+  MOEFERRY_HD bool by_slot() const { return has(kFieldReduction); }
+  MOEFERRY_HD int buckets() const { return fabric.ranks + placement.experts; }
+  MOEFERRY_HD std::int64_t id(int token, int k) const {
+    return wide_ids ? ids.at<std::int64_t>(token, k) : ids.at<std::int32_t>(token, k);
+  }
+};
+
+enum class Outcome : int {
+  kDone,
+  kFailed,  ///< On every block of every rank alike. The next call can succeed.
+  kBroken,  ///< A wait gave up, perhaps only in this block.
+};
+
+}  // namespace moeferry

@@ -1,0 +1,68 @@
+#pragma once
+
+#include "protocol/combine_jobs.hpp"
+
+namespace moeferry {
+
+template <class Team>
+class CombineSteps {
+ public:
+  MOEFERRY_HD explicit CombineSteps(const Block<Team>& block)
+      : b_(block),
+        call_(block.call),
+        all_in_place_(call_.zero_copy() && !call_.has(kFieldFp8Wire) &&
+                      (call_.by_slot() || !call_.by_expert())),
+        mailed_(block.state().most_tokens <= call_.mailbox_tokens) {}
+
+  MOEFERRY_HD bool sends_early() const { return all_in_place_ || mailed_ || call_.split(); }
+
+  MOEFERRY_HD Outcome meet() const { return await_headers(b_); }
+
+  MOEFERRY_HD void send(int round) const {
+    if (all_in_place_) return;
+    const Landing<Team> landing = landing_of(round);
+    const bool encode = call_.has(kFieldFp8Wire);
+    if (!encode && (call_.by_slot() || !call_.by_expert())) {
+      b_.team.scatter(SendTerms<Team, CopyFormat>(b_, landing, {.bytes = call_.format.bytes}, 1),
+                      b_.scratch());
+      return;
+    }
+    const SumFormat format{.dtype = call_.format.dtype,
+                           .weighted = call_.has(kFieldWeighted) && !call_.by_slot(),
+                           .encode = encode};
+    b_.team.reduce(SendTerms<Team, SumFormat>(b_, landing, format, call_.by_slot() ? call_.top_k : 1),
+                   b_.scratch());
+  }
+
+  MOEFERRY_HD bool receive(int round) const {
+    const Landing<Team> landing = landing_of(round);
+    b_.team.reduce(SumTerms<Team>(b_, landing), b_.scratch());
+    return true;
+  }
+
+  MOEFERRY_HD int rounds() const {
+    return sends_early() ? 1 : ceil_div(b_.state().most_tokens, call_.round_tokens);
+  }
+
+ private:
+  MOEFERRY_HD Landing<Team> landing_of(int round) const {
+    const int tokens = b_.state().most_tokens;
+    return {b_, mailed_,
+            all_in_place_ || mailed_ ? Range{0, tokens} : round_of(round, call_.round_tokens, tokens)};
+  }
+
+  const Block<Team>& b_;
+  const Call& call_;
+  bool all_in_place_;
+  bool mailed_;
+};
+
+template <class Team>
+MOEFERRY_HD Outcome combine(Block<Team>& b) {
+  load_routing(b);
+  if (b.call.starts) post_header(b);
+  CombineSteps<Team> steps(b);
+  return transfer(b, steps);
+}
+
+}  // namespace moeferry

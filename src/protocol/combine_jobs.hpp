@@ -1,0 +1,181 @@
+#pragma once
+
+// Which rows a combine moves. A token's owner reads a term in place if it can: from its own `x`, or in a
+// zero-copy call from a peer's. Every other term is pushed to the owner's mailbox or stage first.
+
+#include "core/fp8.hpp"
+#include "protocol/transfer.hpp"
+#include "protocol/window.hpp"
+
+namespace moeferry {
+
+/// Where the terms of one round wait for their owners.
+template <class Team>
+class Landing {
+ public:
+  MOEFERRY_HD Landing(const Block<Team>& block, bool mailed, Range round_tokens)
+      : tokens(round_tokens),
+        b_(block),
+        area_(mailed ? block.layout().mailbox(block.number) : block.layout().stage()) {}
+
+  /// Whether the owner takes a term straight from the `x` of the rank that holds it.
+  MOEFERRY_HD bool in_place(int owner, int holder, bool alone) const {
+    const Call& call = b_.call;
+    const bool reachable = call.zero_copy() || (owner == holder && !call.split());
+    return reachable && !call.has(kFieldFp8Wire) && (alone || call.by_slot() || !call.by_expert());
+  }
+
+  /// A token has a row for each slot, or for each rank if those are fewer.
+  MOEFERRY_HD std::byte* row(int owner, int token, int k, int holder) const {
+    const Call& call = b_.call;
+    const int index =
+        (token - tokens.begin) * call.staged_width + (call.staged_width == call.top_k ? k : holder);
+    return staged_row(call, b_.team.arena(owner) + area_, index).data;
+  }
+
+  Range tokens;
+
+ private:
+  const Block<Team>& b_;
+  std::int64_t area_;
+};
+
+/// Pushes terms home. It is a scatter job where they are single rows as they stand, else a reduce job.
+template <class Team, class Format>
+class SendTerms {
+ public:
+  struct Item {
+    bool wanted;
+    int row;
+    int owner;
+    int token;
+    int only_slot;  ///< Or -1 for all.
+    std::byte* to;
+  };
+
+  MOEFERRY_HD SendTerms(const Block<Team>& block, const Landing<Team>& landing, const Format& term_format,
+                        int items_per_token)
+      : format(term_format),
+        columns{0, block.call.hidden},
+        b_(block),
+        landing_(landing),
+        window_(block,
+                [&](int q) {
+                  const bool none = landing.in_place(q, block.rank(), false);
+                  return none ? Range{0, 0} : indices_within(block, q, landing.tokens);
+                }),
+        items_per_token_(items_per_token) {
+    items = window_.items * items_per_token;
+    busy = window_.busy;
+    width = b_.call.by_expert() ? b_.call.top_k : 1;
+  }
+
+  MOEFERRY_HD Item locate(int item) const {
+    const Call& call = b_.call;
+    const int k = items_per_token_ == 1 ? -1 : item % items_per_token_;
+    const Received token = window_.locate(k < 0 ? item : item / items_per_token_);
+    if (!token.wanted || (k >= 0 && call.routing.slot_rows[token.row * call.top_k + k] < 0)) return {};
+    const Source source = call.routing.sources[token.row];
+    if (landing_.in_place(token.rank, b_.rank(), source.alone != 0)) return {};
+    if (!is_below(source.token - landing_.tokens.begin, landing_.tokens.size())) return {};
+    if (!is_below(source.lead, call.top_k)) return {};
+    std::byte* to = landing_.row(token.rank, source.token, k < 0 ? source.lead : k, b_.rank());
+    return {true, token.row, token.rank, source.token, k, to};
+  }
+
+  MOEFERRY_HD Term term(const Item& item, int k) const {
+    const Call& call = b_.call;
+    if (!call.by_expert()) return {call.x.at(item.row)};
+    const int row = call.routing.slot_rows[item.row * call.top_k + k];
+    const float weight = call.routing.weights[item.row * call.top_k + k];
+    if (!is_below(row, call.rows) || (item.only_slot >= 0 && k != item.only_slot)) return {};
+    return {call.x.at(row), weight};
+  }
+
+  MOEFERRY_HD Copy copy(const Item& item, int k) const {
+    auto* from = const_cast<std::byte*>(term(item, k).data);
+    if (!from) return {};
+    return {{from}, {b_.call.by_slot() ? landing_.row(item.owner, item.token, k, b_.rank()) : item.to}};
+  }
+
+  Format format;
+  Range columns;
+  int items = 0;
+  int busy = 0;
+  int width = 0;
+
+ private:
+  const Block<Team>& b_;
+  const Landing<Team>& landing_;
+  Window<Team> window_;
+  int items_per_token_;
+};
+
+/// Adds up this rank's tokens: the biases, then the terms in the order of their (lead) slots.
+template <class Team>
+class SumTerms {
+ public:
+  struct Item {
+    bool wanted;
+    int token;
+    std::byte* to;
+  };
+
+  MOEFERRY_HD SumTerms(const Block<Team>& block, const Landing<Team>& landing)
+      : columns{0, block.call.hidden}, b_(block), landing_(landing) {
+    const Call& call = b_.call;
+    const bool reads_rows = call.by_slot() || landing.in_place(b_.rank(), b_.rank(), true);
+    format.dtype = call.format.dtype;
+    format.weighted = call.has(kFieldWeighted) && reads_rows;
+    format.round_terms = format.weighted && !call.by_slot();
+    biases_ = (call.bias[0].data ? 1 : 0) + (call.bias[1].data ? 1 : 0);
+    width = biases_ + call.top_k;
+
+    const Range all{smaller(landing.tokens.begin, call.tokens), smaller(landing.tokens.end, call.tokens)};
+    Range mine = b_.my_part(all);
+    if (all.size() > 0 && 2 * all.size() <= b_.team.blocks()) {
+      // Several blocks share each token, by columns.
+      const int sharers = b_.team.blocks() / all.size();
+      const int token = b_.team.block() / sharers;
+      const Range part =
+          Range{0, ceil_div(call.hidden, kWireBlock)}.part(b_.team.block() - token * sharers, sharers);
+      columns = {part.begin * kWireBlock, smaller(part.end * kWireBlock, call.hidden)};
+      mine = {all.begin + token, all.begin + token + (token < all.size() && part.size() > 0 ? 1 : 0)};
+    }
+    first_ = mine.begin;
+    items = busy = mine.size();
+  }
+
+  MOEFERRY_HD Item locate(int item) const { return {true, first_ + item, b_.call.out.at(first_ + item)}; }
+
+  MOEFERRY_HD Term term(const Item& item, int index) const {
+    const Call& call = b_.call;
+    if (index < biases_) return {index == 0 ? call.bias[0].at(item.token) : call.bias[1].at(item.token)};
+    const int k = index - biases_;
+    const Slot slot = call.routing.slots[item.token * call.top_k + k];
+    const int expert_row = call.by_expert() ? call.routing.remote_rows[item.token * call.top_k + k] : 0;
+    const float weight = call.weights.data ? call.weights.template at<float>(item.token, k) : slot.weight;
+    const int holder = slot.rank;
+    if (!(call.by_slot() ? slot.filled : slot.lead) || b_.peer(holder).masked) return {};
+    if (!landing_.in_place(b_.rank(), holder, slot.alone)) {
+      return {landing_.row(b_.rank(), item.token, k, holder), call.by_slot() ? weight : 1.0F,
+              call.has(kFieldFp8Wire)};
+    }
+    const int row = call.by_expert() ? expert_row : b_.peer(holder).base + slot.rank_index;
+    return {call.x.at(row) + (holder == b_.rank() ? 0 : b_.buffer_shift(holder)), weight};
+  }
+
+  SumFormat format;
+  Range columns;
+  int items = 0;
+  int busy = 0;
+  int width = 0;
+
+ private:
+  const Block<Team>& b_;
+  const Landing<Team>& landing_;
+  int biases_ = 0;
+  int first_ = 0;
+};
+
+}  // namespace moeferry

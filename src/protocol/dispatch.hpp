@@ -1,0 +1,87 @@
+#pragma once
+
+#include "protocol/dispatch_jobs.hpp"
+#include "protocol/padding.hpp"
+#include "protocol/plan.hpp"
+#include "protocol/records.hpp"
+
+namespace moeferry {
+
+template <class Team>
+class DispatchSteps {
+ public:
+  MOEFERRY_HD explicit DispatchSteps(Block<Team>& block)
+      : b_(block), call_(block.call), plans_(block.call.op == Op::kDispatch) {}
+
+  MOEFERRY_HD bool sends_early() const { return call_.has(kFieldMailed); }
+
+  MOEFERRY_HD Outcome meet() {
+    Outcome outcome = await_headers(b_);
+    if (outcome == Outcome::kDone && plans_) {
+      Totals<Team> totals(b_);
+      outcome = totals.add_up();
+      // The part after a host wait only adds them up again.
+      if (outcome == Outcome::kDone && (call_.starts || call_.split())) totals.write_handle();
+    }
+    if (call_.host_ticket != 0 && outcome != Outcome::kBroken) tell_host(b_, outcome == Outcome::kDone);
+    return outcome;
+  }
+
+  MOEFERRY_HD void send(int round) {
+    if (plans_ && round == 0) send_records(b_, 0);
+    b_.team.scatter(SendRows<Team>(b_, round), b_.scratch());
+  }
+
+  MOEFERRY_HD bool receive(int round) {
+    if (round == 0) {
+      if (plans_ && !receive_all_records()) return false;
+      if (call_.local_ids) clear_local_ids(b_, b_.my_part({b_.state().received, call_.rows}));
+      if (call_.zero_padding) zero_padding(b_);
+    }
+    if (!call_.zero_copy() || call_.by_expert()) b_.team.scatter(ReceiveRows<Team>(b_, round), b_.scratch());
+    return true;
+  }
+
+  MOEFERRY_HD int rounds() const {
+    const int tokens = b_.state().most_tokens;
+    if (call_.zero_copy() || call_.split() || tokens <= call_.round_tokens) return 1;
+    return ceil_div(tokens, call_.round_tokens);
+  }
+
+ private:
+  MOEFERRY_HD bool receive_all_records() {
+    MOEFERRY_UNROLL(1)
+    for (int round = 0;;) {
+      receive_records(b_, round);
+      const bool more = ++round * call_.round_records < b_.state().most_pairs;
+      // Finding a round's tokens reads the records of all blocks.
+      if (!more && rounds() == 1) return true;
+      if (!sync_ranks(b_)) return false;
+      if (!more) return true;
+      send_records(b_, round);
+      if (!sync_ranks(b_)) return false;
+    }
+  }
+
+  Block<Team>& b_;
+  const Call& call_;
+  bool plans_;
+};
+
+template <class Team>
+MOEFERRY_HD Outcome dispatch(Block<Team>& b) {
+  if (b.call.op == Op::kRepeatDispatch) {
+    load_routing(b);
+    if (b.call.starts) post_header(b);
+  } else if (b.call.starts) {
+    Planner<Team> planner(b);
+    if (!planner.count()) return Outcome::kBroken;
+    planner.post_counts();
+    post_header(b);
+    planner.place();
+  }
+  DispatchSteps<Team> steps(b);
+  return transfer(b, steps);
+}
+
+}  // namespace moeferry

@@ -1,0 +1,65 @@
+#pragma once
+
+// What a rank keeps outside its arena.
+
+#include <cstdint>
+
+#include "protocol/header.hpp"
+
+namespace moeferry {
+
+/// Why a wait gave up. After that the exchange makes no more calls.
+enum Breakdown : int { kIntact, kHalted, kTimedOut, kLost };
+
+/// What a wait that gave up found out about one rank. The highest value present takes the blame.
+enum Blame : int { kBlameless, kMissingButStalled, kMissing, kGone };
+
+struct Overflow {
+  std::int64_t rows;  ///< 0 if there is none.
+  int rank;
+  int local_expert;  ///< For slabs, else -1.
+};
+
+/// Host memory that workers read and write, so that neither side needs a CUDA call to reach the other.
+struct Monitor {
+  // Written by the host.
+  Word halt;
+  Word gone[kMaxRanks];
+  Word timeout_ns;
+
+  Word breakdown;  ///< Publishes `blame`.
+  int blame[kMaxRanks];
+
+  Word latched;  ///< Publishes the headers of the first failed call, until the host clears it.
+  std::uint32_t headers[kMaxRanks][kFields];
+  std::uint32_t has_header[kMaxRanks];
+  Overflow overflow;
+
+  Word counted;  ///< The Call::host_ticket of the last host wait to end. Publishes the rest.
+  std::int32_t succeeded;
+  std::int32_t received;
+  std::int32_t rows;
+  std::int32_t most_tokens;
+  std::int32_t counts[kMaxExperts];
+};
+
+struct Counters {
+  /// Calls started, once for each block: a block then needs no other block's leave to count the next one.
+  Word calls[kMaxBlocks];
+  Word rows[kMaxExperts];  ///< By expert position.
+  Word waited_ns[kMaxRanks];
+};
+
+/// Memory on the workers' own device.
+struct Private {
+  static constexpr int kTallyWords = 1 << 18;
+
+  Counters counters;
+  Word broken;
+  Word blocks_done;
+  std::int32_t masked[kMaxRanks];
+  /// Each block's counts while a large batch is planned.
+  std::int32_t tallies[kTallyWords];
+};
+
+}  // namespace moeferry

@@ -1,0 +1,206 @@
+#pragma once
+
+// The sender's half of the routing plan. A *bucket* is a rank or an expert. A bitmap with a bit for each
+// token and bucket removes duplicates for any top-k, and a token's place in a bucket is the count of bits
+// before its own. So the order does not depend on timing, or on how many workers there are.
+
+#include "protocol/agreement.hpp"
+
+namespace moeferry {
+
+/// Scratch that planning needs at least: two counts and a bitmap word for each bucket.
+MOEFERRY_HD constexpr int plan_bytes(int buckets) { return 12 * buckets; }
+
+template <class Team>
+class Planner {
+ public:
+  MOEFERRY_HD explicit Planner(const Block<Team>& block)
+      : b_(block),
+        call_(block.call),
+        buckets_(block.call.buckets()),
+        total_(reinterpret_cast<int*>(block.scratch().data)),
+        before_(total_ + buckets_),
+        bits_(reinterpret_cast<std::uint32_t*>(before_ + buckets_)),
+        mine_(block.my_part({0, block.call.tokens})) {
+    const bool roomy = block.scratch().bytes >= 4 * buckets_ * (2 + kTileWords);
+    tile_tokens_ = 32 * (roomy ? kTileWords : 1);
+    // Counting a small batch in every block is cheaper than a barrier among them.
+    const bool small = call_.tokens <= tile_tokens_ && call_.tokens * call_.top_k <= kSmallSlots;
+    shared_ = !small && block.team.blocks() > 1;
+    counted_ = shared_ ? mine_ : Range{0, call_.tokens};
+  }
+
+  /// Counts the tokens of each bucket, and notes a bad expert id in the header.
+  MOEFERRY_HD bool count() {
+    b_.each(buckets_, [&](int bucket) { total_[bucket] = before_[bucket] = 0; });
+    MOEFERRY_UNROLL(1)
+    for (int first = counted_.begin; first < counted_.end; first += tile_tokens_) {
+      mark(tile_at(first));
+      tally(tile_at(first), total_);
+    }
+    if (shared_ && !add_up_blocks()) return false;
+    b_.team.sync();
+    if (b_.state().bad_slot != 0) note_bad_id();
+    return true;
+  }
+
+  /// In the rank layout a peer needs only its own experts' counts.
+  MOEFERRY_HD void post_counts() const {
+    const int ranks = b_.ranks();
+    for (int q = b_.team.block(); q < ranks; q += b_.team.blocks()) {
+      if (b_.peer(q).masked) continue;
+      const Range experts =
+          call_.by_expert() ? Range{0, call_.placement.experts} : call_.placement.positions_of(q);
+      Word* counts = b_.words(q, b_.layout().counts(b_.number, b_.rank()));
+      b_.each(ranks + experts.size(), [&](int i) {
+        const int bucket = i < ranks ? i : i + experts.begin;
+        store_relaxed(&counts[bucket], CountWord::make(b_.number, total_[bucket]));
+      });
+    }
+  }
+
+  /// Writes the slots of this block's tokens into the handle.
+  MOEFERRY_HD void place() {
+    const bool still_marked = counted_.size() <= tile_tokens_;
+    MOEFERRY_UNROLL(1)
+    for (int first = counted_.begin; first < counted_.end; first += tile_tokens_) {
+      const Range tile = tile_at(first);
+      if (!still_marked) mark(tile);
+      const Range tokens{larger(tile.begin, mine_.begin), smaller(tile.end, mine_.end)};
+      b_.each_slot(tokens.size(), [&](int i, int k) {
+        const int token = tokens.begin + i;
+        call_.routing.slots[token * call_.top_k + k] = slot_of(token, k, token - tile.begin);
+      });
+      if (still_marked) break;
+      b_.team.sync();
+      tally(tile, before_);
+    }
+    b_.team.sync();
+  }
+
+ private:
+  static constexpr int kTileWords = 8;
+  static constexpr int kSmallSlots = 2048;
+
+  MOEFERRY_HD Range tile_at(int first) const { return {first, smaller(first + tile_tokens_, counted_.end)}; }
+
+  MOEFERRY_HD bool is_expert(std::int64_t id) const {
+    return static_cast<std::uint64_t>(id) < static_cast<std::uint64_t>(call_.placement.experts);
+  }
+
+  MOEFERRY_HD void mark(Range tile) {
+    // A thread clears the words that it tallied, so no barrier is needed before.
+    b_.each(buckets_, [&](int bucket) {
+      for (int word = 0; word < ceil_div(tile.size(), 32); ++word) bits_[word * buckets_ + bucket] = 0;
+    });
+    b_.team.sync();
+    b_.each_slot(tile.size(), [&](int i, int k) {
+      const std::int64_t id = call_.id(tile.begin + i, k);
+      if (is_expert(id)) {
+        std::uint32_t* words = bits_ + (i >> 5) * buckets_;
+        block_or(&words[call_.placement.rank_of(static_cast<int>(id))], 1U << (i & 31));
+        block_or(&words[b_.ranks() + call_.placement.position_of(static_cast<int>(id))], 1U << (i & 31));
+      } else if (id != -1) {
+        block_max(&b_.state().bad_slot, (call_.tokens - tile.begin - i) * call_.top_k - k);
+      }
+    });
+    b_.team.sync();
+  }
+
+  MOEFERRY_HD int marked_before(int bucket, int bit) const {
+    int count = 0;
+    for (int word = 0; word < bit >> 5; ++word) count += count_bits(bits_[word * buckets_ + bucket]);
+    if (bit & 31) count += count_bits(bits_[(bit >> 5) * buckets_ + bucket] << (32 - (bit & 31)));
+    return count;
+  }
+
+  MOEFERRY_HD void tally(Range tile, int* sums) const {
+    b_.each(buckets_, [&](int bucket) { sums[bucket] += marked_before(bucket, tile.size()); });
+  }
+
+  MOEFERRY_HD bool add_up_blocks() {
+    std::int32_t* tallies = b_.local().tallies;
+    const int columns = buckets_ + 1;
+    const int block = b_.team.block();
+    b_.each(columns,
+            [&](int i) { tallies[block * columns + i] = i < buckets_ ? total_[i] : b_.state().bad_slot; });
+    if (!sync_blocks(b_)) return false;
+    b_.each(columns, [&](int i) {
+      int total = 0;
+      int before = 0;
+      int most = 0;
+      MOEFERRY_UNROLL(8)
+      for (int other = 0; other < b_.team.blocks(); ++other) {
+        const int value = tallies[other * columns + i];
+        if (i < buckets_) total += value;
+        if (other + 1 == block) before = total;
+        most = larger(most, value);
+      }
+      if (i < buckets_) {
+        total_[i] = total;
+        before_[i] = before;
+      } else {
+        b_.state().bad_slot = most;
+      }
+    });
+    return true;
+  }
+
+  MOEFERRY_HD void note_bad_id() const {
+    if (b_.is_first_thread()) {
+      const int slot = call_.tokens * call_.top_k - b_.state().bad_slot;
+      const auto id = static_cast<std::uint64_t>(call_.id(slot / call_.top_k, slot % call_.top_k));
+      std::uint32_t* header = b_.state().header;
+      header[kFieldFault] = kFaultBadExpert;
+      header[kFieldBadSlot] = slot;
+      header[kFieldBadIdLow] = static_cast<std::uint32_t>(id);
+      header[kFieldBadIdHigh] = static_cast<std::uint32_t>(id >> 32);
+    }
+    b_.team.sync();
+  }
+
+  MOEFERRY_HD Slot slot_of(int token, int k, int bit) const {
+    const std::int64_t id = call_.id(token, k);
+    Slot slot{};
+    if (!is_expert(id)) return slot;
+    slot.weight = call_.weights.data ? call_.weights.template at<float>(token, k) : 1.0F;
+    const int rank = call_.placement.rank_of(static_cast<int>(id));
+    const int position = call_.placement.position_of(static_cast<int>(id));
+    const Range neighbours = call_.placement.positions_of(rank);
+
+    int last_on_rank = 0;
+    int on_rank = 0;
+    int on_expert = 0;
+    MOEFERRY_UNROLL(4)
+    for (int other = 0; other < call_.top_k; ++other) {
+      const std::int64_t other_id = call_.id(token, other);
+      const int at = is_expert(other_id) ? call_.placement.position_of(static_cast<int>(other_id)) : -1;
+      if (at < neighbours.begin || at >= neighbours.end) continue;
+      last_on_rank = other;
+      ++on_rank;
+      on_expert += at == position ? 1 : 0;
+    }
+    slot.position = position;
+    slot.rank = rank;
+    slot.filled = 1;
+    slot.lead = last_on_rank == k;
+    slot.alone = on_rank == 1;
+    slot.twin = on_expert > 1;
+    slot.rank_index = before_[rank] + marked_before(rank, bit);
+    slot.expert_index = before_[b_.ranks() + position] + marked_before(b_.ranks() + position, bit);
+    return slot;
+  }
+
+  const Block<Team>& b_;
+  const Call& call_;
+  int buckets_;
+  int* total_;
+  int* before_;  ///< Tokens of each bucket before the current tile.
+  std::uint32_t* bits_;
+  Range mine_;
+  Range counted_{};
+  int tile_tokens_ = 0;
+  bool shared_ = false;
+};
+
+}  // namespace moeferry

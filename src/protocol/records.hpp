@@ -1,0 +1,91 @@
+#pragma once
+
+// Records tell a receiver about each of its tokens. They hold only what the sender knows by itself, so they
+// can leave before any peer has called; the receiver turns them into rows.
+
+#include "protocol/totals.hpp"
+#include "protocol/window.hpp"
+
+namespace moeferry {
+
+template <class Team>
+MOEFERRY_HD Slot* record_at(const Block<Team>& b, int receiver, int sender, int index) {
+  std::byte* records = b.team.arena(receiver) + b.layout().records(b.number, sender);
+  return reinterpret_cast<Slot*>(records) + index * b.call.top_k;
+}
+
+template <class Team>
+MOEFERRY_HD void send_records(const Block<Team>& b, int round) {
+  const Call& call = b.call;
+  const Range mine = b.my_part({0, call.tokens});
+  b.each_slot(mine.size(), [&](int i, int k) {
+    const Slot* slots = call.routing.slots + (mine.begin + i) * call.top_k;
+    Slot entry = slots[k];
+    entry.rank_index = mine.begin + i;
+    MOEFERRY_UNROLL(4)
+    for (int other = 0; other < call.top_k; ++other) {
+      const Slot to = slots[other];
+      const int index = to.rank_index - round * call.round_records;
+      if (!to.lead || index < 0 || index >= call.round_records || b.peer(to.rank).masked) continue;
+      record_at(b, to.rank, b.rank(), index)[k] = entry;
+    }
+  });
+}
+
+/// The row of a slot that came from `source`, or -1 if the peer's numbers are out of range.
+template <class Team>
+MOEFERRY_HD int expert_row(const Block<Team>& b, int source, int local_expert, const Slot& entry) {
+  auto index = static_cast<unsigned>(entry.expert_index);
+  MOEFERRY_UNROLL(4)
+  for (int q = 0; q < source; ++q) {
+    const unsigned count = CountWord::value(count_word(b, q, b.ranks() + entry.position));
+    index += b.peer(q).masked ? 0 : count;
+  }
+  const LocalExpert expert = b.expert(local_expert);
+  return index < static_cast<unsigned>(expert.count) ? expert.start + static_cast<int>(index) : -1;
+}
+
+/// Slots that name one expert share a row. The last of them writes the sum of their weights.
+MOEFERRY_HD void write_row_weight(const Call& call, const Slot* record, const Slot& entry, int k, int row) {
+  float weight = entry.weight;
+  if (entry.twin) {
+    weight = 0.0F;
+    for (int other = 0; other < call.top_k; ++other) {
+      if (!record[other].filled || record[other].position != entry.position) continue;
+      if (other > k) return;
+      weight += record[other].weight;
+    }
+  }
+  call.row_weights[row] = weight;
+}
+
+template <class Team>
+MOEFERRY_HD void receive_records(const Block<Team>& b, int round) {
+  const Call& call = b.call;
+  const Range local = call.placement.positions_of(b.rank());
+  const Window<Team> window(b, [&](int q) { return round_of(round, call.round_records, b.peer(q).count); });
+  b.each_slot(window.items, [&](int item, int k) {
+    const Received token = window.locate(item);
+    if (!token.wanted) return;
+    const Slot* record = record_at(b, b.rank(), token.rank, token.index - round * call.round_records);
+    const Slot entry = record[k];
+    const int local_expert = static_cast<int>(entry.position) - local.begin;
+    const bool here = entry.filled && local_expert >= 0 && local_expert < local.size();
+
+    int row = -1;
+    if (here) row = call.by_expert() ? expert_row(b, token.rank, local_expert, entry) : local_expert;
+    const int at = token.row * call.top_k + k;
+    call.routing.slot_rows[at] = row;
+    call.routing.weights[at] = here ? entry.weight : 0.0F;
+    if (here && entry.lead) {
+      call.routing.sources[token.row] = {token.rank, entry.rank_index, k, static_cast<int>(entry.alone)};
+    }
+    if (call.row_weights && row >= 0) write_row_weight(call, record, entry, k, row);
+    if (call.local_ids && call.wide_ids)
+      static_cast<std::int64_t*>(call.local_ids)[at] = here ? local_expert : -1;
+    if (call.local_ids && !call.wide_ids)
+      static_cast<std::int32_t*>(call.local_ids)[at] = here ? local_expert : -1;
+  });
+}
+
+}  // namespace moeferry

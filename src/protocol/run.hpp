@@ -1,0 +1,22 @@
+#pragma once
+
+#include "protocol/turn.hpp"
+
+namespace moeferry {
+
+/// Runs one block's share of a call, where `body` is dispatch(), combine() or control(). Unless the outcome
+/// is kDone, the back end must see to spoil_outputs().
+template <class Team, class Body>
+MOEFERRY_HD Outcome run_block(Block<Team>& b, Body&& body) {
+  if (!open_turn(b)) return Outcome::kBroken;
+  const bool claims = b.call.starts && !b.call.screens;
+  const Outcome outcome = claims && !claim_turn(b) ? Outcome::kBroken : body(b);
+  if (outcome == Outcome::kBroken) {
+    report_breakdown(b);
+  } else if (b.call.retires) {
+    retire(b);
+  }
+  return outcome;
+}
+
+}  // namespace moeferry

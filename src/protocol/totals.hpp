@@ -1,0 +1,165 @@
+#pragma once
+
+// The joint half of the routing plan. From everybody's counts, each block works out where every rank's rows
+// start in every output, and so each rank also learns of any other's overflow.
+
+#include "protocol/agreement.hpp"
+
+namespace moeferry {
+
+template <class Team>
+MOEFERRY_HD Word count_word(const Block<Team>& b, int source, int bucket) {
+  return load_relaxed(b.words(b.rank(), b.layout().counts(b.number, source)) + bucket);
+}
+
+template <class Team>
+class Totals {
+ public:
+  MOEFERRY_HD explicit Totals(const Block<Team>& block)
+      : b_(block),
+        call_(block.call),
+        total_(reinterpret_cast<int*>(block.scratch().data)),
+        base_(total_ + block.call.buckets()),
+        local_(block.call.placement.positions_of(block.rank())) {}
+
+  MOEFERRY_HD Outcome add_up() {
+    // The rank layout places no row by expert, so there only the scribe counts them, for the caller.
+    Range experts{0, call_.placement.experts};
+    if (!call_.by_expert()) experts = b_.is_scribe() ? local_ : Range{0, 0};
+    const int ranks = b_.ranks();
+    const bool arrived = poll_until(b_, ranks + experts.size(),
+                                    [&](int i) { return add_up_bucket(i < ranks ? i : i + experts.begin); });
+    if (!arrived) return Outcome::kBroken;
+
+    b_.each(ranks, [&](int q) { lay_out(q); });
+    b_.team.sync();
+    if (b_.state().overflowing == 0) return Outcome::kDone;
+    latch_failure(b_, overflow());
+    return Outcome::kFailed;
+  }
+
+  MOEFERRY_HD void write_handle() const {
+    const Routing& routing = call_.routing;
+    if (call_.by_expert()) {
+      const Range mine = b_.my_part({0, call_.tokens});
+      b_.each(mine.size() * call_.top_k, [&](int i) {
+        const int index = mine.begin * call_.top_k + i;
+        const Slot slot = routing.slots[index];
+        routing.remote_rows[index] = slot.filled ? base_[b_.ranks() + slot.position] + slot.expert_index : -1;
+      });
+    }
+    if (b_.is_scribe()) {
+      b_.each(local_.size(), [&](int i) {
+        routing.counts[i] = b_.expert(i).count;
+        routing.offsets[i] = b_.expert(i).start;
+        add_relaxed(&b_.local().counters.rows[local_.begin + i], b_.expert(i).count);
+      });
+      b_.each(b_.ranks(), [&](int q) {
+        routing.rank_starts[q] = b_.peer(q).start;
+        routing.rank_bases[q] = b_.peer(q).base;
+      });
+      if (b_.is_first_thread()) {
+        routing.rank_starts[b_.ranks()] = b_.state().received;
+        *routing.head = {static_cast<std::uint32_t>(b_.number), routing.fingerprint, b_.state().most_tokens};
+      }
+    }
+    b_.team.sync();
+  }
+
+ private:
+  /// Returns a rank whose count has not arrived, or -1. The loop has no exit, so that its loads overlap.
+  MOEFERRY_HD int add_up_bucket(int bucket) const {
+    int missing = -1;
+    std::int64_t total = 0;
+    int most = 0;
+    MOEFERRY_UNROLL(8)
+    for (int q = 0; q < b_.ranks(); ++q) {
+      const Word word = count_word(b_, q, bucket);
+      const bool masked = b_.peer(q).masked != 0;
+      if (!masked && !CountWord::is_from(word, b_.number)) missing = q;
+      const int count = masked ? 0 : static_cast<int>(CountWord::value(word));
+      if (q == b_.rank()) base_[bucket] = static_cast<int>(total);
+      if (bucket == b_.rank()) {
+        b_.peer(q).start = static_cast<int>(total);
+        b_.peer(q).count = count;
+      }
+      total += count;
+      most = larger(most, count);
+    }
+    total_[bucket] = static_cast<int>(smaller<std::int64_t>(total, INT32_MAX));
+    if (missing < 0 && bucket < b_.ranks()) block_max(&b_.state().most_pairs, most);
+    return missing;
+  }
+
+  MOEFERRY_HD int padded(int count) const {
+    return call_.alignment == 1 ? count
+                                : static_cast<int>(round_up(static_cast<unsigned>(count), call_.alignment));
+  }
+
+  /// Lays out rank q's experts, and checks that its rows fit.
+  MOEFERRY_HD void lay_out(int q) const {
+    const bool is_me = q == b_.rank();
+    std::int64_t next = 0;
+    if (call_.by_expert() || (is_me && b_.is_scribe())) {
+      const Range experts = call_.placement.positions_of(q);
+      for (int i = 0; i < experts.size(); ++i) {
+        const int bucket = b_.ranks() + experts.begin + i;
+        const int count = total_[bucket];
+        if (is_me) b_.expert(i) = {static_cast<int>(next), count};
+        base_[bucket] = static_cast<int>(base_[bucket] + next);
+        if (call_.layout == Layout::kSlab && count > call_.capacity)
+          block_max(&b_.state().overflowing, 1 + bucket);
+        next += call_.layout == Layout::kSlab ? call_.capacity : padded(count);
+      }
+    }
+    const std::int64_t rows = call_.by_expert() ? next : total_[q];
+    if (total_[q] > call_.max_received || (call_.layout != Layout::kSlab && rows > call_.capacity)) {
+      block_max(&b_.state().overflowing, 1 + q);
+    }
+    b_.peer(q).base = base_[q];
+    block_max(&b_.state().most_tokens, b_.peer(q).tokens);
+    if (is_me) {
+      b_.state().received = total_[q];
+      b_.state().rows = static_cast<int>(rows);
+    }
+  }
+
+  MOEFERRY_HD Overflow overflow() const {
+    const int bucket = b_.state().overflowing - 1;
+    if (bucket >= b_.ranks()) {
+      int rank = 0;
+      while (call_.placement.positions_of(rank).end <= bucket - b_.ranks()) ++rank;
+      return {total_[bucket], rank, bucket - b_.ranks() - call_.placement.positions_of(rank).begin};
+    }
+    if (call_.layout != Layout::kExpert) return {total_[bucket], bucket, -1};
+    const Range experts = call_.placement.positions_of(bucket);
+    std::int64_t rows = 0;
+    for (int i = experts.begin; i < experts.end; ++i) rows += padded(total_[b_.ranks() + i]);
+    return {rows, bucket, -1};
+  }
+
+  const Block<Team>& b_;
+  const Call& call_;
+  int* total_;
+  int* base_;  ///< Where this rank's rows start in each bucket's output.
+  Range local_;
+};
+
+/// Ends the host's wait.
+template <class Team>
+MOEFERRY_HD void tell_host(const Block<Team>& b, bool succeeded) {
+  if (!b.is_scribe()) return;
+  Monitor& monitor = b.monitor();
+  if (succeeded) b.each(b.call.local_experts, [&](int i) { monitor.counts[i] = b.expert(i).count; });
+  b.team.sync();
+  if (!b.is_first_thread()) return;
+  monitor.succeeded = succeeded ? 1 : 0;
+  if (succeeded) {
+    monitor.received = b.state().received;
+    monitor.rows = b.state().rows;
+    monitor.most_tokens = b.state().most_tokens;
+  }
+  store_release(&monitor.counted, b.call.host_ticket);
+}
+
+}  // namespace moeferry

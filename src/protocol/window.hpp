@@ -1,0 +1,95 @@
+#pragma once
+
+// Shares out received tokens among the blocks. Consecutive items come from different ranks, which keeps every
+// link busy. A token always falls to the same block, so a block can use what it wrote about it without a
+// barrier among blocks.
+
+#include "protocol/block.hpp"
+
+namespace moeferry {
+
+struct Received {
+  bool wanted;
+  int rank;
+  int index;  ///< Among that rank's tokens here.
+  int row;    ///< In the rank layout.
+};
+
+template <class Team>
+class Window {
+ public:
+  /// `indices_of(q)` is the Range of rank q's tokens to cover. Only one Window of a block is usable at a
+  /// time.
+  template <class IndicesOf>
+  MOEFERRY_HD Window(const Block<Team>& block, IndicesOf&& indices_of) : b_(block) {
+    const auto blocks = static_cast<unsigned>(b_.team.blocks());
+    // Staggers the ranks, so that their first tokens fall to different blocks.
+    const unsigned stagger = larger(blocks / static_cast<unsigned>(b_.ranks()), 1U);
+    b_.team.sync();
+    b_.each(b_.ranks(), [&](int q) {
+      const Range indices = indices_of(q);
+      const unsigned owner = (indices.begin + q * stagger) % blocks;
+      const unsigned me = b_.team.block();
+      const int first = indices.begin + static_cast<int>(me >= owner ? me - owner : me + blocks - owner);
+      b_.peer(q).first = first;
+      b_.peer(q).mine =
+          first < indices.end ? static_cast<int>(ceil_div<unsigned>(indices.end - first, blocks)) : 0;
+    });
+    b_.team.sync();
+    int most = 0;
+    for (int q = 0; q < b_.ranks(); ++q) {
+      most = larger(most, b_.peer(q).mine);
+      busy += b_.peer(q).mine;
+    }
+    items = busy <= kFewTokens ? busy : most * b_.ranks();
+  }
+
+  MOEFERRY_HD Received locate(int item) const {
+    int turn = item;
+    int q = 0;
+    if (busy <= kFewTokens) {
+      while (turn >= b_.peer(q).mine) turn -= b_.peer(q++).mine;
+    } else {
+      turn = static_cast<int>(static_cast<unsigned>(item) / static_cast<unsigned>(b_.ranks()));
+      q = item - turn * b_.ranks() + b_.rank();
+      if (q >= b_.ranks()) q -= b_.ranks();
+    }
+    const Peer& peer = b_.peer(q);
+    const int index = peer.first + turn * b_.team.blocks();
+    return {turn < peer.mine, q, index, peer.start + index};
+  }
+
+  int items = 0;
+  int busy = 0;
+
+ private:
+  /// So few are all in flight at once, and are numbered without gaps.
+  static constexpr int kFewTokens = 16;
+
+  const Block<Team>& b_;
+};
+
+/// The indices of those tokens received from `rank` that it numbers within `tokens`.
+template <class Team>
+MOEFERRY_HD Range indices_within(const Block<Team>& b, int rank, Range tokens) {
+  const Peer& peer = b.peer(rank);
+  const auto count_below = [&](int token) {
+    if (token == 0) return 0;
+    if (token >= b.state().most_tokens) return peer.count;
+    Range open{0, peer.count};
+    while (open.size() > 0) {
+      const int middle = open.begin + open.size() / 2;
+      const bool below = b.call.routing.sources[peer.start + middle].token < token;
+      open = below ? Range{middle + 1, open.end} : Range{open.begin, middle};
+    }
+    return open.begin;
+  };
+  return {count_below(tokens.begin), count_below(tokens.end)};
+}
+
+/// The part of [0, count) that falls in a round of `per_round`.
+MOEFERRY_HD Range round_of(int round, int per_round, int count) {
+  return {smaller(round * per_round, count), smaller((round + 1) * per_round, count)};
+}
+
+}  // namespace moeferry
