@@ -59,7 +59,7 @@ struct Scratch {
 };
 
 /// The scratch that the movers need at least.
-inline constexpr int kLeastMoverBytes = 64 << 10;
+inline constexpr int kLeastMoverBytes = 72 << 10;
 
 /// The start of a workspace lasts the whole call. The planner and the movers take turns with the rest.
 MOEFERRY_HD constexpr int lasting_bytes(int ranks, int local_experts) {

@@ -1,0 +1,206 @@
+#include "cuda/backend.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <string_view>
+
+#include "cuda/kernels.hpp"
+#include "cuda/resources.hpp"
+#include "memory/cuda_status.hpp"
+#include "protocol/block.hpp"
+
+namespace moeferry {
+namespace {
+
+bool bulk_copies_allowed() {
+  const char* setting = std::getenv("MOEFERRY_BULK_COPIES");
+  const std::string_view value = setting && *setting ? setting : "1";
+  if (value != "0" && value != "1") {
+    throw InvalidArgument(text("MOEFERRY_BULK_COPIES is \"", value, "\"; it must be 0 or 1"));
+  }
+  return value == "1";
+}
+
+/// Orders each call after the one before it, whatever their streams.
+class CallOrder {
+ public:
+  CallOrder() { check_cuda(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event"); }
+  CallOrder(const CallOrder&) = delete;
+  CallOrder& operator=(const CallOrder&) = delete;
+  ~CallOrder() { cudaEventDestroy(event_); }
+
+  void before_call(cudaStream_t stream) const {
+    if (!any_ || (stream == stream_ && stream != cudaStreamPerThread)) return;
+    check_cuda(cudaStreamWaitEvent(stream, event_), "order a call after the previous one");
+  }
+
+  void after_call(cudaStream_t stream) {
+    check_cuda(cudaEventRecord(event_, stream), "record the end of a call");
+    stream_ = stream;
+    any_ = true;
+  }
+
+  void forget() { any_ = false; }
+  cudaEvent_t event() const { return event_; }
+
+ private:
+  cudaEvent_t event_ = nullptr;
+  cudaStream_t stream_ = nullptr;
+  bool any_ = false;
+};
+
+/// Made while its device is selected.
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(BackendSetup setup)
+      : setup_(std::move(setup)), device_(setup_.device.index), resources_(gpu::Resources::create(setup_)) {
+    resources_->monitor->timeout_ns =
+        std::chrono::duration_cast<std::chrono::nanoseconds>(setup_.timeout).count();
+    // Blocks wait for one another, so those of all ranks on this GPU must be resident at once.
+    const int sms = attribute(cudaDevAttrMultiProcessorCount);
+    if (sms < setup_.arenas.ranks_on_device) {
+      throw InvalidArgument(
+          text(setup_.arenas.ranks_on_device, " ranks share a GPU that has only ", sms, " SMs"));
+    }
+    max_sms_ = std::min(sms / setup_.arenas.ranks_on_device, kMaxBlocks);
+    shared_bytes_ = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+    // This also loads them. Loading a kernel at its first launch would wait for a peer that waits for this
+    // rank.
+    for (const void* kernel :
+         {gpu::dispatch_kernel(), gpu::control_kernel(), gpu::combine_kernel(DType::kBFloat16),
+          gpu::combine_kernel(DType::kFloat16), gpu::combine_kernel(DType::kFloat32)}) {
+      check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes_),
+                 "load the kernels");
+    }
+  }
+
+  /// A graph that is replayed from now on fails at its first long wait.
+  ~CudaBackend() override { halt(); }
+
+  void halt() noexcept override { store_release(&resources_->monitor->halt, 1); }
+  void mark_gone(int rank) noexcept override { store_release(&resources_->monitor->gone[rank], 1); }
+
+  bool idle() override {
+    const OnDevice on_device(device_);
+    const BesideCaptures beside_captures;
+    const cudaError_t status = cudaEventQuery(eager_.event());
+    if (status != cudaErrorNotReady) check_cuda(status, "run a call");
+    return status == cudaSuccess;
+  }
+
+  void drain() override {
+    const OnDevice on_device(device_);
+    const BesideCaptures beside_captures;
+    check_cuda(capture_ != 0 ? cudaDeviceSynchronize() : cudaEventSynchronize(eager_.event()), "run a call");
+  }
+
+  void run(Call& call, int num_sms, Stream on) override {
+    const OnDevice on_device(device_);
+    const std::vector<std::byte*>& bases = setup_.arenas.base;
+    const int ranks = static_cast<int>(bases.size());
+    call.fabric = {setup_.rank,         ranks,
+                   setup_.layout,       resources_->local,
+                   resources_->monitor, resources_->monitor->timeout_ns,
+                   setup_.maskable};
+    gpu::Launch launch{call, bases[0], ranks > 1 ? bases[1] - bases[0] : 0, shared_bytes_, bulk_copies_};
+    if (call.placement.table) launch.call.placement.table = resources_->placement;
+
+    const void* kernel = gpu::control_kernel();
+    if (!call.screens && call.op == Op::kCombine) {
+      kernel = gpu::combine_kernel(call.format.dtype);
+    } else if (!call.screens && (call.op == Op::kDispatch || call.op == Op::kRepeatDispatch)) {
+      kernel = gpu::dispatch_kernel();
+    } else {
+      launch.shared_bytes = gpu::kReservedBytes + lasting_bytes(ranks, 0);
+    }
+
+    auto* stream = static_cast<cudaStream_t>(on);
+    CallOrder& order = order_on(stream);
+    order.before_call(stream);
+    void* argument = &launch;
+    check_cuda(
+        cudaLaunchKernel(kernel, dim3(num_sms), dim3(gpu::kThreads), &argument, launch.shared_bytes, stream),
+        "launch a kernel");
+    order.after_call(stream);
+  }
+
+  bool capturing(Stream stream) override {
+    const OnDevice on_device(device_);
+    cudaStreamCaptureStatus status{};
+    check_cuda(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status),
+               "inspect the call's stream");
+    return status != cudaStreamCaptureStatusNone;
+  }
+
+  int max_sms() const noexcept override { return max_sms_; }
+  std::int64_t workspace_bytes() const noexcept override { return shared_bytes_ - gpu::kReservedBytes; }
+
+  Memory allocate(std::int64_t bytes, Stream on) override {
+    if (capturing(on))
+      throw InvalidArgument("a dispatch that is captured in a CUDA graph needs an allocator");
+    const OnDevice on_device(device_);
+    auto* stream = static_cast<cudaStream_t>(on);
+    void* memory = nullptr;
+    check_cuda(cudaMallocFromPoolAsync(&memory, std::max<std::int64_t>(bytes, 1), resources_->pool, stream),
+               "allocate an output");
+    return {memory, [stream, device = device_](void* data) {
+              const OnDevice on_its_device(device);
+              log_cuda(cudaFreeAsync(data, stream), "free an output");
+            }};
+  }
+
+  Monitor& monitor() noexcept override { return *resources_->monitor; }
+
+  void read_counters(Counters& out) override {
+    const OnDevice on_device(device_);
+    const SideStream stream;
+    check_cuda(cudaMemcpyAsync(&out, &resources_->local->counters, sizeof(out), cudaMemcpyDeviceToHost,
+                               stream.get()),
+               "read the statistics");
+    stream.wait("read the statistics");
+  }
+
+  const Arenas& arenas() const noexcept override { return setup_.arenas; }
+
+ private:
+  int attribute(cudaDeviceAttr which) const {
+    int value = 0;
+    check_cuda(cudaDeviceGetAttribute(&value, which, device_), "describe the GPU");
+    return value;
+  }
+
+  /// A captured call can depend only on calls of the same capture.
+  CallOrder& order_on(cudaStream_t stream) {
+    cudaStreamCaptureStatus status{};
+    unsigned long long capture = 0;
+    cudaGraph_t graph = nullptr;
+    check_cuda(cudaStreamGetCaptureInfo(stream, &status, &capture, &graph), "inspect the call's stream");
+    if (status != cudaStreamCaptureStatusActive) return eager_;
+    if (capture_.exchange(capture + 1) != capture + 1) {
+      captured_.forget();
+      gpu::keep_alive_with(graph, resources_);
+    }
+    return captured_;
+  }
+
+  BackendSetup setup_;
+  int device_;
+  bool bulk_copies_ = bulk_copies_allowed();
+  std::shared_ptr<gpu::Resources> resources_;
+  int max_sms_ = 0;
+  int shared_bytes_ = 0;
+  CallOrder eager_;
+  CallOrder captured_;
+  /// 1 + the id of the latest capture, or 0 if there was none.
+  std::atomic<unsigned long long> capture_ = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<Backend> make_cuda_backend(BackendSetup setup) {
+  const OnDevice on_device(setup.device.index);
+  return std::make_shared<CudaBackend>(std::move(setup));
+}
+
+}  // namespace moeferry

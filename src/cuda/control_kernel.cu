@@ -1,0 +1,12 @@
+#include "cuda/team.cuh"
+#include "protocol/control.hpp"
+
+namespace moeferry::gpu {
+
+__global__ void __launch_bounds__(kThreads, 1) run_control(const __grid_constant__ Launch launch) {
+  run_kernel(launch, [](auto& block) { return control(block); });
+}
+
+const void* control_kernel() { return reinterpret_cast<const void*>(run_control); }
+
+}  // namespace moeferry::gpu

@@ -1,0 +1,12 @@
+#include "cuda/team.cuh"
+#include "protocol/dispatch.hpp"
+
+namespace moeferry::gpu {
+
+__global__ void __launch_bounds__(kThreads, 1) dispatch_rows(const __grid_constant__ Launch launch) {
+  run_kernel(launch, [](auto& block) { return dispatch(block); });
+}
+
+const void* dispatch_kernel() { return reinterpret_cast<const void*>(dispatch_rows); }
+
+}  // namespace moeferry::gpu

@@ -1,0 +1,155 @@
+#pragma once
+
+// The mover that adds: a piece of every term is loaded into shared memory at once, a lane standing for each
+// term, and the warp then adds them in order. Terms that do not fit together are taken in batches, a block of
+// columns at a time, with the sums kept in registers.
+
+#include "cuda/numbers.cuh"
+#include "cuda/tasks.cuh"
+
+namespace moeferry::gpu {
+
+template <class Number>
+class Reduce {
+ public:
+  MOEFERRY_DEVICE Reduce(const Mover& mover, const SumFormat& format, Range columns)
+      : mover_(mover), format_(format), columns_(columns) {}
+
+  template <class Job>
+  MOEFERRY_DEVICE void run(const Job& job) const {
+    mover_.each_task(job, ceil_div(columns_.size(), kWireBlock), [&](const auto& item, Range blocks) {
+      const int first = columns_.begin / kWireBlock;
+      sum_row(job, item, {first + blocks.begin, first + blocks.end});
+    });
+  }
+
+ private:
+  static constexpr int kBlockBytes = kWireBlock * Number::kBytes;
+  static constexpr int kLaneBytes = kBlockBytes / 32;
+
+  /// Lane i holds the i-th term.
+  struct Batch {
+    const std::byte* data;
+    float weight;
+    int count;
+    unsigned encoded;  ///< A bit for each term.
+    bool skewed;
+  };
+
+  template <class Job, class Item>
+  MOEFERRY_DEVICE static Batch gather(const Job& job, const Item& item, int first, int count) {
+    const Term term = lane() < count && first + lane() < job.width ? job.term(item, first + lane()) : Term{};
+    const unsigned present = __ballot_sync(kWholeWarp, term.data != nullptr);
+    int source = 0;
+    int found = 0;
+    each_lane(present, [&](int owner) { source = found++ == lane() ? owner : source; });
+    const std::byte* data = from_lane(term.data, source);
+    const bool encoded = __shfl_sync(kWholeWarp, term.encoded ? 1 : 0, source) != 0;
+    return {lane() < found ? data : nullptr, __shfl_sync(kWholeWarp, term.weight, source), found,
+            __ballot_sync(kWholeWarp, lane() < found && encoded),
+            __any_sync(kWholeWarp, skew_of(term.data)) != 0};
+  }
+
+  template <class Job, class Item>
+  MOEFERRY_DEVICE void sum_row(const Job& job, const Item& item, Range blocks) const {
+    WarpPort& port = mover_.port;
+    // A result that is not made of whole aligned vectors goes out through a region of its own.
+    const bool realigns = !format_.encode && ((skew_of(item.to) | columns_.end * Number::kBytes) & 15) != 0;
+    const int most_terms = smaller(mover_.buffer_bytes / (kBlockBytes + 16) - 1, 32);
+
+    Batch batch = gather(job, item, 0, 32);
+    const bool batched = job.width > 32 || batch.count > most_terms;
+    const int regions = batched ? most_terms + 1 : larger(batch.count + (realigns ? 1 : 0), 1);
+    const int slack = batched || batch.skewed ? 16 : 0;
+    const auto room =
+        static_cast<int>(static_cast<unsigned>(mover_.buffer_bytes) / static_cast<unsigned>(regions));
+    const int piece = batched ? 1 : even_piece(blocks.size(), (room - slack) / kBlockBytes);
+    const int region = piece * kBlockBytes + slack;
+    std::byte* result = mover_.buffer + (regions - 1) * region;
+
+#pragma unroll 1
+    for (int block = blocks.begin; block < blocks.end; block += piece) {
+      const int count = smaller(piece, blocks.end - block);
+      const int bytes = smaller(count * kWireBlock, columns_.end - block * kWireBlock) * Number::kBytes;
+      Octet sums{};
+#pragma unroll 1
+      for (int first = 0; first < job.width;) {
+        if (batched) batch = gather(job, item, first, most_terms);
+        first = batched ? first + most_terms : job.width;
+        const bool encoded = (batch.encoded >> lane() & 1) != 0;
+        const std::byte* from =
+            batch.data ? batch.data + block * (encoded ? kWireBlockBytes : kBlockBytes) : nullptr;
+        port.fetch(mover_.buffer, lane() * region, from, encoded ? count * kWireBlockBytes : bytes);
+        port.await_fetch();
+#pragma unroll 1
+        for (int i = 0; i < count; ++i) {
+          add_terms(sums, batch, region, i);
+          if (first < job.width) break;
+          emit(sums, item.to, block + i, realigns ? result + i * kBlockBytes : nullptr);
+          sums = {};
+        }
+        if (batch.skewed || realigns || (bytes & 15) != 0) port.publish_shared();
+        __syncwarp();
+      }
+      if (realigns) {
+        store_realigned(item.to + block * kBlockBytes, result, 0, bytes);
+        __syncwarp();
+      }
+    }
+  }
+
+  MOEFERRY_DEVICE void add_terms(Octet& sums, const Batch& batch, int region, int block) const {
+    const std::byte* mine = mover_.buffer + block * kBlockBytes + lane() * kLaneBytes;
+    if (!batch.skewed && batch.encoded == 0 && !format_.weighted) {
+#pragma unroll 2
+      for (int i = 0; i < batch.count; ++i) add(sums, load_octet<Number>(mine + i * region, 0));
+      return;
+    }
+#pragma unroll 1
+    for (int i = 0; i < batch.count; ++i) {
+      const float weight = __shfl_sync(kWholeWarp, batch.weight, i);
+      Octet values;
+      if (batch.encoded >> i & 1) {
+        const std::byte* wire = mover_.buffer + i * region + block * kWireBlockBytes;
+        values = from_fp8(reinterpret_cast<const uint2*>(wire)[lane()]);
+        scale(values, reinterpret_cast<const float*>(wire + kWireBlock)[lane() / 8]);
+      } else {
+        values = load_octet<Number>(mine + i * region,
+                                    batch.skewed ? __shfl_sync(kWholeWarp, skew_of(batch.data), i) : 0);
+      }
+      if (format_.weighted && weight != 1.0F) {
+        scale(values, weight);
+        if (format_.round_terms) values = rounded<Number>(values);
+      }
+      add(sums, values);
+    }
+  }
+
+  /// Writes a block of the result to the row at `to`, or to `shared` if that is given.
+  MOEFERRY_DEVICE void emit(Octet& sums, std::byte* to, int block, std::byte* shared) const {
+    const int left = columns_.end - block * kWireBlock - 8 * lane();
+    if (format_.encode) {
+      keep_first(sums, left);
+      const Fp8Scale scale = wire_scale(largest_in_eight_lanes(largest_magnitude(sums)));
+      std::byte* wire = to + block * kWireBlockBytes;
+      __stwb(reinterpret_cast<uint2*>(wire) + lane(), to_fp8(sums, scale.multiplier));
+      if (lane() % 8 == 0) __stwb(reinterpret_cast<float*>(wire + kWireBlock) + lane() / 8, scale.stored);
+      return;
+    }
+#pragma unroll
+    for (int vector = 0; vector < kLaneBytes / 16; ++vector) {
+      const int at = lane() * kLaneBytes + 16 * vector;
+      if (shared) {
+        *reinterpret_cast<uint4*>(shared + at) = narrow<Number>(sums, vector);
+      } else if (4 * vector < left) {
+        __stwb(reinterpret_cast<uint4*>(to + block * kBlockBytes + at), narrow<Number>(sums, vector));
+      }
+    }
+  }
+
+  const Mover& mover_;
+  const SumFormat& format_;
+  Range columns_;
+};
+
+}  // namespace moeferry::gpu

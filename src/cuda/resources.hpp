@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+
+#include "core/backend.hpp"
+#include "protocol/monitor.hpp"
+
+namespace moeferry::gpu {
+
+/// The memory that an exchange's kernels touch. A captured graph shares it, and can outlive the exchange.
+class Resources {
+ public:
+  static std::shared_ptr<Resources> create(const BackendSetup& setup);
+  Resources(const Resources&) = delete;
+  Resources& operator=(const Resources&) = delete;
+  ~Resources();
+
+  Private* local = nullptr;
+  std::int32_t* placement = nullptr;
+  /// Pinned, and at the same address on the device.
+  Monitor* monitor = nullptr;
+  cudaMemPool_t pool = nullptr;
+
+ private:
+  explicit Resources(const BackendSetup& setup)
+      : device_(setup.device.index), mappings_(setup.arenas.mappings) {}
+
+  int device_;
+  std::shared_ptr<void> mappings_;
+};
+
+void keep_alive_with(cudaGraph_t graph, const std::shared_ptr<Resources>& resources);
+
+}  // namespace moeferry::gpu

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "cuda/kernels.hpp"
+#include "cuda/warp_port.cuh"
+#include "protocol/block.hpp"
+
+namespace moeferry::gpu {
+
+inline constexpr int kWarps = kThreads / 32;
+
+/// What one warp has for moving rows. Depth comes from the number of warps: each keeps a buffer in flight.
+struct Mover {
+  WarpPort& port;
+  std::byte* buffer;
+  int buffer_bytes;
+  int* next_task;
+
+  /// Calls `body(item, granules)` for this warp's share of a job whose rows have `granules` pieces. Warps
+  /// take items as they come free. With fewer items than warps, they share each row.
+  template <class Job, class Body>
+  MOEFERRY_DEVICE void each_task(const Job& job, int granules, Body&& body) const {
+    const int parts = job.busy >= kWarps ? 1 : smaller(kWarps / job.busy, granules);
+    const int tasks = job.items * parts;
+#pragma unroll 1
+    for (int task = static_cast<int>(threadIdx.x / 32); task < tasks;) {
+      const int index = parts == 1 ? task : task / parts;
+      const auto item = job.locate(index);
+      if (item.wanted)
+        body(item, parts == 1 ? Range{0, granules} : Range{0, granules}.part(task - index * parts, parts));
+      if (tasks <= kWarps) break;
+      if (lane() == 0) task = atomicAdd(next_task, 1);
+      task = __shfl_sync(kWholeWarp, task, 0);
+    }
+  }
+};
+
+/// The size of the fewest equal pieces, of at most `most`, that cover `count`.
+MOEFERRY_DEVICE int even_piece(int count, int most) {
+  if (count <= most) return count;
+  return static_cast<int>(ceil_div<unsigned>(count, ceil_div<unsigned>(count, most)));
+}
+
+}  // namespace moeferry::gpu

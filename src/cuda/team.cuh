@@ -1,0 +1,119 @@
+#pragma once
+
+#include "cuda/reduce.cuh"
+#include "cuda/scatter.cuh"
+#include "protocol/padding.hpp"
+#include "protocol/run.hpp"
+
+namespace moeferry::gpu {
+
+extern __shared__ __align__(128) std::byte shared_memory[];
+
+/// A kernel's grid as the protocol's workers; see protocol/block.hpp. `Number` is the type that reduce()
+/// adds.
+template <class Number = BFloat16>
+class Team {
+ public:
+  MOEFERRY_DEVICE explicit Team(const Launch& launch)
+      : launch_(launch), port_(&reserved().barriers[threadIdx.x / 32], launch.bulk_copies) {
+    if (thread() == 0) reserved().next_task = kWarps;
+  }
+
+  MOEFERRY_DEVICE static int thread() { return static_cast<int>(threadIdx.x); }
+  MOEFERRY_DEVICE static constexpr int threads() { return kThreads; }
+  MOEFERRY_DEVICE static int block() { return static_cast<int>(blockIdx.x); }
+  MOEFERRY_DEVICE static int blocks() { return static_cast<int>(gridDim.x); }
+  MOEFERRY_DEVICE static void sync() { __syncthreads(); }
+  MOEFERRY_DEVICE static bool any(bool vote) { return __syncthreads_or(vote) != 0; }
+  MOEFERRY_DEVICE static std::byte* workspace() { return shared_memory + kReservedBytes; }
+  MOEFERRY_DEVICE int workspace_bytes() const { return launch_.shared_bytes - kReservedBytes; }
+  MOEFERRY_DEVICE std::byte* arena(int rank) const {
+    return launch_.first_arena + rank * launch_.arena_stride;
+  }
+
+  MOEFERRY_DEVICE static Word now() { return nanoseconds(); }
+  MOEFERRY_DEVICE static std::uint32_t doorbell() { return 0; }
+  MOEFERRY_DEVICE static void notify() {}
+
+  /// True when the clock is worth reading.
+  MOEFERRY_DEVICE static bool pause(unsigned polls, std::uint32_t /*doorbell*/) {
+    // After about a millisecond, half a microsecond more no longer matters.
+    if (polls > 2048) __nanosleep(500);
+    return polls % 64 == 0;
+  }
+
+  MOEFERRY_DEVICE static void fill(std::byte* data, std::int64_t bytes, std::uint8_t value) {
+    const std::int64_t head = smaller<std::int64_t>(-skew_of(data) & 15, bytes);
+    const std::int64_t tail = head + ((bytes - head) & ~std::int64_t{15});
+    if (thread() < head) data[thread()] = std::byte{value};
+    if (tail + thread() < bytes) data[tail + thread()] = std::byte{value};
+    const std::uint32_t word = value * 0x01010101U;
+#pragma unroll 1
+    for (std::int64_t at = head + 16 * thread(); at < tail; at += 16 * kThreads) {
+      *reinterpret_cast<uint4*>(data + at) = {word, word, word, word};
+    }
+  }
+
+  template <class Job>
+  MOEFERRY_DEVICE void scatter(const Job& job, Scratch scratch) {
+    if (begin_moving(job.items)) {
+      const Mover mover = mover_in(scratch);
+      Scatter(mover, job.format).run(job);
+      if (port_.bulk()) {
+        await_bulk_stores();
+        fence_bulk_copies();
+      }
+    }
+    end_moving();
+  }
+
+  template <class Job>
+  MOEFERRY_DEVICE void reduce(const Job& job, Scratch scratch) {
+    if (begin_moving(job.items)) {
+      const Mover mover = mover_in(scratch);
+      Reduce<Number>(mover, job.format, job.columns).run(job);
+    }
+    end_moving();
+  }
+
+ private:
+  struct Reserved {
+    std::uint64_t barriers[kWarps];
+    int next_task;
+  };
+  static_assert(sizeof(Reserved) <= kReservedBytes);
+
+  MOEFERRY_DEVICE static Reserved& reserved() { return *reinterpret_cast<Reserved*>(shared_memory); }
+
+  MOEFERRY_DEVICE Mover mover_in(Scratch scratch) {
+    // load_skewed() may read one vector past the last buffer.
+    const int bytes = (scratch.bytes - 16) / kWarps & ~255;
+    return {port_, scratch.data + thread() / 32 * bytes, bytes, &reserved().next_task};
+  }
+
+  /// Orders the bulk copies after all that this block has written or acquired.
+  MOEFERRY_DEVICE bool begin_moving(int items) const {
+    if (items == 0) return false;
+    if (port_.bulk()) fence_bulk_copies();
+    sync();
+    return true;
+  }
+
+  MOEFERRY_DEVICE static void end_moving() {
+    sync();
+    if (thread() == 0) reserved().next_task = kWarps;
+  }
+
+  const Launch& launch_;
+  WarpPort port_;
+};
+
+template <class Number = BFloat16, class Body>
+MOEFERRY_DEVICE void run_kernel(const Launch& launch, Body&& body) {
+  Team<Number> team(launch);
+  Block<Team<Number>> block{team, launch.call};
+  const Outcome outcome = run_block(block, body);
+  if (outcome != Outcome::kDone) spoil_outputs(block, outcome == Outcome::kBroken);
+}
+
+}  // namespace moeferry::gpu

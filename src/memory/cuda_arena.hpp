@@ -1,0 +1,14 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/backend.hpp"
+#include "group/mesh.hpp"
+
+namespace moeferry {
+
+/// Collective. The arenas lie at equal distances in one range of addresses, so a kernel needs no table of
+/// them.
+Arenas map_cuda_arenas(Mesh& mesh, int device, std::int64_t bytes);
+
+}  // namespace moeferry

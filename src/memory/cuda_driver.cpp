@@ -1,0 +1,69 @@
+#include "memory/cuda_driver.hpp"
+
+#include <dlfcn.h>
+
+#include "group/system.hpp"
+#include "memory/cuda_status.hpp"
+#include "moeferry/exchange.hpp"
+
+namespace moeferry {
+namespace {
+
+CudaDriver load_driver() {
+  void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  if (!library) throw SystemError(text("the CUDA driver cannot be loaded: ", dlerror()));
+  const auto find = [library]<class Function>(Function& function, const char* name) {
+    function = reinterpret_cast<Function>(dlsym(library, name));
+    if (!function) throw SystemError(text("the CUDA driver is too old: it lacks ", name));
+  };
+  CudaDriver driver{};
+  find(driver.error_string, "cuGetErrorString");
+  find(driver.context_state, "cuDevicePrimaryCtxGetState");
+  find(driver.granularity, "cuMemGetAllocationGranularity");
+  find(driver.create, "cuMemCreate");
+  find(driver.release, "cuMemRelease");
+  find(driver.export_handle, "cuMemExportToShareableHandle");
+  find(driver.import_handle, "cuMemImportFromShareableHandle");
+  find(driver.reserve, "cuMemAddressReserve");
+  find(driver.unreserve, "cuMemAddressFree");
+  find(driver.map, "cuMemMap");
+  find(driver.unmap, "cuMemUnmap");
+  find(driver.set_access, "cuMemSetAccess");
+  return driver;
+}
+
+}  // namespace
+
+const CudaDriver& CudaDriver::get() {
+  static const CudaDriver driver = load_driver();
+  return driver;
+}
+
+void CudaDriver::check(CUresult status, const char* doing) const {
+  if (status == CUDA_SUCCESS) return;
+  const char* reason = nullptr;
+  error_string(status, &reason);
+  throw SystemError(text("CUDA failed to ", doing, ": ", reason ? reason : "unknown error"));
+}
+
+bool OnDevice::has_context(int device) noexcept {
+  unsigned flags = 0;
+  int active = 0;
+  // The runtime has answered, so the driver is there.
+  return CudaDriver::get().context_state(device, &flags, &active) != CUDA_SUCCESS || active != 0;
+}
+
+void log_cuda(cudaError_t status, const char* doing) noexcept {
+  if (status == cudaSuccess || status == cudaErrorCudartUnloading) return;
+  log_failure(text("CUDA failed to ", doing), cudaGetErrorString(status));
+  cudaGetLastError();
+}
+
+int cuda_device_count() noexcept {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  cudaGetLastError();
+  return 0;
+}
+
+}  // namespace moeferry

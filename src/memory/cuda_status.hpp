@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "core/text.hpp"
+#include "moeferry/error.hpp"
+
+namespace moeferry {
+
+inline void check_cuda(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Otherwise the next call would report it again.
+  throw SystemError(text("CUDA failed to ", doing, ": ", cudaGetErrorString(status)));
+}
+
+/// Selects a device for the calling thread, and puts the caller's choice back afterwards.
+class OnDevice {
+ public:
+  explicit OnDevice(int device) {
+    check_cuda(cudaGetDevice(&previous_), "find the current device");
+    if (previous_ == device) {
+      previous_ = -1;
+    } else {
+      check_cuda(cudaSetDevice(device), "select the exchange's device");
+    }
+  }
+  OnDevice(const OnDevice&) = delete;
+  OnDevice& operator=(const OnDevice&) = delete;
+  ~OnDevice() {
+    if (previous_ >= 0 && has_context(previous_)) cudaSetDevice(previous_);
+  }
+
+ private:
+  /// A new thread reports device 0 without having chosen it, and selecting that would take memory there.
+  static bool has_context(int device) noexcept;
+
+  int previous_ = -1;
+};
+
+/// Lets this thread query and free while another one captures a graph.
+class BesideCaptures {
+ public:
+  BesideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  BesideCaptures(const BesideCaptures&) = delete;
+  BesideCaptures& operator=(const BesideCaptures&) = delete;
+  ~BesideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+/// A stream that neither waits for the caller's work nor holds it up.
+class SideStream {
+ public:
+  SideStream() { check_cuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "create a stream"); }
+  SideStream(const SideStream&) = delete;
+  SideStream& operator=(const SideStream&) = delete;
+  ~SideStream() { cudaStreamDestroy(stream_); }
+
+  cudaStream_t get() const { return stream_; }
+  void wait(const char* doing) const { check_cuda(cudaStreamSynchronize(stream_), doing); }
+
+ private:
+  cudaStream_t stream_ = nullptr;
+};
+
+/// For clean-up, which goes on after a failure. A process that is exiting has nothing left to free.
+void log_cuda(cudaError_t status, const char* doing) noexcept;
+
+}  // namespace moeferry
