@@ -37,7 +37,11 @@ Bytes read_scales(Buffers& buffers, const Dispatched& actual, const Expected& ex
   if (!expected.payload.scenario().column_major_scales) return buffers.read(actual.scales);
   if (expected.layout != Layout::kSlab) {
     require_equal(actual.scales.row_stride, 1, "the row stride of column-major scales");
-    require_equal(actual.scales.col_stride, (actual.x.rows + 3) / 4 * 4, "their column stride");
+    const std::int64_t stride = actual.scales.col_stride;
+    // In the arena, columns are as long as the buffer allows.
+    require(expected.payload.scenario().zero_copy ? stride >= actual.x.rows && stride % 4 == 0
+                                                  : stride == (actual.x.rows + 3) / 4 * 4,
+            "the column stride of the scales is ", stride, " for ", actual.x.rows, " rows");
     return buffers.read(actual.scales);
   }
   const RoutingShape& shape = actual.handle.shape;
@@ -105,7 +109,7 @@ void compare_slots(Buffers& buffers, const Dispatched& actual, const Expected& e
       if (reference.destination(token, slot) == expected.rank) {
         local = std::ranges::find(arrivals.experts, reference.expert(token, slot)) - arrivals.experts.begin();
         const auto& rows = arrivals.of_expert[local];
-        row = by_rank ? position : offsets[local] + (std::ranges::lower_bound(rows, position) - rows.begin());
+        row = by_rank ? local : offsets[local] + (std::ranges::lower_bound(rows, position) - rows.begin());
       }
       require_equal(slot_rows[cell], row, "slot_rows[", position, "][", slot, ']');
       if (by_rank) require_equal(local_ids[cell * id_words], local, "topk_idx[", position, "][", slot, ']');
@@ -193,30 +197,38 @@ void compare_rows(Buffers& buffers, const Dispatched& actual, const Expected& ex
   }
 }
 
+SquaredSums compare_combined_row(std::span<const std::byte> actual, const Reference& reference, Token token) {
+  const Scenario& s = reference.scenario();
+  const CombinedRow due = reference.combined(token);
+  SquaredSums sums;
+  if (!s.fp8_wire) {
+    compare_bytes(actual, encode_row(due.values, s.combine_dtype), size_of(s.combine_dtype),
+                  [&] { return text("combine: token ", token.index); });
+    return sums;
+  }
+  const std::vector<float> values = decode_row(actual, s.combine_dtype);
+  const float slack = kFp8SubnormalBound * std::ranges::max(due.magnitudes);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const float error = std::fabs(values[i] - due.values[i]);
+    const float bound = kFp8RelativeBound * due.magnitudes[i] + slack;
+    require(error <= bound, "combine: token ", token.index, ": element ", i, " is ", values[i], ", expected ",
+            due.values[i], " within ", bound);
+    sums.errors += error * error;
+    sums.values += due.values[i] * due.values[i];
+  }
+  return sums;
+}
+
 double compare_combined(const Bytes& actual, const Reference& reference, int rank) {
   const Scenario& s = reference.scenario();
-  double squared_error = 0;
-  double squared_norm = 0;
+  const std::size_t row_bytes = s.combine_width() * size_of(s.combine_dtype);
+  SquaredSums total;
   for (std::int64_t index = 0; index < s.tokens_of(rank); ++index) {
-    const CombinedRow due = reference.combined({rank, index});
-    const auto row = row_of(actual, index, due.values.size() * size_of(s.combine_dtype));
-    if (!s.fp8_wire) {
-      compare_bytes(row, encode_row(due.values, s.combine_dtype), size_of(s.combine_dtype),
-                    [&] { return text("combine: token ", index); });
-      continue;
-    }
-    const std::vector<float> values = decode_row(row, s.combine_dtype);
-    const float slack = kFp8SubnormalBound * std::ranges::max(due.magnitudes);
-    for (std::size_t i = 0; i < values.size(); ++i) {
-      const float error = std::fabs(values[i] - due.values[i]);
-      const float bound = kFp8RelativeBound * due.magnitudes[i] + slack;
-      require(error <= bound, "combine: token ", index, ": element ", i, " is ", values[i], ", expected ",
-              due.values[i], " within ", bound);
-      squared_error += error * error;
-      squared_norm += due.values[i] * due.values[i];
-    }
+    const SquaredSums sums = compare_combined_row(row_of(actual, index, row_bytes), reference, {rank, index});
+    total.errors += sums.errors;
+    total.values += sums.values;
   }
-  return squared_norm > 0 ? std::sqrt(squared_error / squared_norm) : 0;
+  return total.values > 0 ? std::sqrt(total.errors / total.values) : 0;
 }
 
 }  // namespace moeferry::verify

@@ -25,7 +25,15 @@ void compare_bytes(std::span<const std::byte> actual, std::span<const std::byte>
 void compare_routing(Buffers& buffers, const Dispatched& actual, const Expected& expected);
 /// The rows, their scales and their padding.
 void compare_rows(Buffers& buffers, const Dispatched& actual, const Expected& expected);
-/// Returns the error relative to the result's norm, which only `fp8_wire` allows to be above 0.
+
+struct SquaredSums {
+  double errors = 0;
+  double values = 0;
+};
+
+/// Bit for bit, or with `fp8_wire` within its bound.
+SquaredSums compare_combined_row(std::span<const std::byte> actual, const Reference& reference, Token token);
+/// All tokens of `rank`. Returns the error relative to the result's norm.
 double compare_combined(const Bytes& actual, const Reference& reference, int rank);
 
 }  // namespace moeferry::verify

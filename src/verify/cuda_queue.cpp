@@ -27,6 +27,11 @@ class CudaQueue final : public Queue {
 
   Device device() const override { return {DeviceKind::kCuda, index_}; }
   Stream stream() const override { return stream_; }
+  std::string name() const override {
+    cudaDeviceProp properties{};
+    check_cuda(cudaGetDeviceProperties(&properties, index_), "cudaGetDeviceProperties");
+    return properties.name;
+  }
   int processors() const override {
     int count = 0;
     check_cuda(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, index_), "counting SMs");

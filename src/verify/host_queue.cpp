@@ -17,6 +17,14 @@ class HostQueue final : public Queue {
  public:
   Device device() const override { return {}; }
   Stream stream() const override { return nullptr; }
+  std::string name() const override {
+    std::ifstream cpuinfo("/proc/cpuinfo");
+    for (std::string line; std::getline(cpuinfo, line);) {
+      const std::size_t colon = line.find(": ");
+      if (line.starts_with("model name") && colon != std::string::npos) return line.substr(colon + 2);
+    }
+    return "CPU";
+  }
   int processors() const override { return static_cast<int>(std::thread::hardware_concurrency()); }
 
   std::int64_t free_bytes() const override {

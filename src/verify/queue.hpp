@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
 
 #include "moeferry/calls.hpp"
 
@@ -19,6 +20,8 @@ class Queue {
 
   virtual Device device() const = 0;
   virtual Stream stream() const = 0;
+  /// The model of the GPU or CPU.
+  virtual std::string name() const = 0;
   /// SMs of the GPU, or hardware threads.
   virtual int processors() const = 0;
   virtual std::int64_t free_bytes() const = 0;

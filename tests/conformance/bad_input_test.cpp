@@ -106,7 +106,7 @@ CONFORMANCE_CASE(BadDispatchArguments) {
       {{"x", text(kMaxRowBytes)}, [](auto& a) { a.x.cols = a.x.row_stride = kMaxRowBytes; }},
       {{"x"}, [](auto& a) { a.x.dtype = static_cast<DType>(99); }},
       {{"scales"}, [](auto& a) { a.scales = a.topk_weights, a.scales.rows = 2; }},
-      {{"quantize"}, [](auto& a) { a.quantize = Quantize::kFp8, a.x.dtype = DType::kUInt8; }},
+      {{"quantised", "uint8"}, [](auto& a) { a.quantize = Quantize::kFp8, a.x.dtype = DType::kUInt8; }},
       {{"layout", "9"}, [](auto& a) { a.layout = static_cast<Layout>(9); }},
       {{"alignment", "0"}, [](auto& a) { a.alignment = 0; }},
       {{"capacity", "-5"}, [](auto& a) { a.capacity = -5; }},
@@ -126,7 +126,7 @@ CONFORMANCE_CASE(BadCombineArguments) {
   Handle foreign;
   const std::vector<Spoiler<CombineArgs>> spoilers = {
       {{"handle"}, [](auto& a) { a.handle = nullptr; }},
-      {{"handle", "another exchange"},
+      {{"handle", "exchange"},
        [&](auto& a) {
          foreign = *a.handle;
          ++foreign.shape.exchange_id;

@@ -140,11 +140,13 @@ TEST(ArenaSize, FitsItsBudgetAtTheStandardShape) {
   }
 }
 
-TEST(ArenaSize, OnlyControlWordsGrowBeyondTopKRanks) {
+// Room for one more rank's rows would take 56 MiB. Its control words and routing records take about one.
+TEST(ArenaSize, RoomForRowsDoesNotGrowBeyondTopKRanks) {
   const Options options = standard_shape(DeviceKind::kCuda);
   for (const int ranks : {16, 64, 256}) {
-    EXPECT_LE(arena_bytes_for(options, ranks), arena_bytes_for(options, 8) + ranks * (64 << 10))
+    EXPECT_LE(arena_bytes_for(options, ranks), arena_bytes_for(options, 8) + ranks * kMiB)
         << ranks << " ranks";
+    EXPECT_LE(arena_bytes_for(options, ranks), 450 * kMiB) << ranks << " ranks";
   }
 }
 

@@ -1,0 +1,62 @@
+#pragma once
+
+// The floor: a pair of calls that is handed the finished plan, moves each row once and exchanges one flag. It
+// computes no routing and checks nothing, so it is a limit and not a product.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "moeferry/types.hpp"
+
+namespace moeferry::bench {
+
+/// A lane of a warp looks after each rank.
+inline constexpr int kFloorMaxRanks = 32;
+inline constexpr int kFloorMaxBlocks = 256;
+inline constexpr std::uint64_t kFloorPatienceNs = 4'000'000'000;
+
+/// Where a token's row lies on one of its destinations. A negative rank ends a token's list.
+struct alignas(8) Stop {
+  std::int32_t rank;
+  std::int32_t row;
+};
+
+/// One rank's flags for one kind of call.
+struct FloorFlags {
+  /// Signals from each rank, ever.
+  std::uint32_t arrived[kFloorMaxRanks];
+  /// Calls that each block has made. It is kept on the device so that graphs replay.
+  std::uint32_t calls[kFloorMaxBlocks];
+  std::uint32_t timed_out;
+};
+
+struct FloorCall {
+  int rank;
+  int ranks;
+  int tokens;
+  int stops_per_token;
+  const Stop* stops;
+  int row_bytes;       ///< A multiple of 16.
+  std::int64_t pitch;  ///< Between rows, here and on the peers.
+  std::byte* local;    ///< A row per token: dispatch's input, or combine's output.
+  std::byte* remote[kFloorMaxRanks];
+  FloorFlags* flags[kFloorMaxRanks];
+};
+
+/// Where ranks, as threads, tell one another their addresses.
+struct FloorPeers {
+  FloorCall dispatch{};
+  FloorCall combine{};
+};
+
+void floor_dispatch_cpu(const FloorCall& call);
+void floor_combine_cpu(const FloorCall& call);
+
+/// Lets the current GPU reach the first `devices`, and loads the kernels. Returns their shared memory.
+int prepare_floor_cuda(int devices);
+void floor_dispatch_cuda(const FloorCall& call, int blocks, int shared_bytes, Stream stream);
+void floor_combine_cuda(const FloorCall& call, int blocks, int shared_bytes, Stream stream);
+/// Keeps a stream busy, with one thread.
+void queue_pause(int microseconds, Stream stream);
+
+}  // namespace moeferry::bench

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "bench/row.hpp"
+#include "verify/reference.hpp"
+
+namespace moeferry::bench {
+
+/// Expert ids: for each rank, [tokens, top_k].
+struct RoutingTable {
+  int top_k = 0;
+  std::vector<std::vector<int>> ids;
+
+  std::int64_t most_tokens() const;
+};
+
+/// Distinct experts for each token. Rank 0's experts get `shape.skew` times their share of the slots.
+RoutingTable random_routing(const Shape& shape);
+
+/// Reads int32 or int64 ids from a .npy file: [ranks, tokens, top_k], or [tokens, top_k], which is cut into
+/// `ranks` runs. Throws InvalidArgument.
+RoutingTable read_routing(const std::string& path, int ranks);
+
+/// The round trip that `row` measures. It borrows `routing`.
+verify::Scenario scenario_for(const Row& row, const RoutingTable& routing);
+
+/// Fills in the bytes that `row`'s calls move.
+void count_traffic(Row& row, const verify::Reference& reference);
+
+}  // namespace moeferry::bench
