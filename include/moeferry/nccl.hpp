@@ -16,7 +16,8 @@ struct FinalizeOptions {
 };
 
 /// Finalizes the communicators (`ncclComm_t`) inside one NCCL group, then destroys them. Ranks may pass
-/// different sets in any order. Null and repeated entries are skipped.
+/// different sets in any order. Null and repeated entries are skipped. NCCL refuses a mix of blocking and
+/// non-blocking communicators.
 ///
 /// Throws PeerTimeout if the deadline passes and SystemError if NCCL reports an error. In both cases the
 /// communicators are aborted, and must not be used again. InvalidArgument (a bad timeout, no such library)

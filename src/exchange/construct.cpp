@@ -142,6 +142,11 @@ std::shared_ptr<Exchange::State> construct(std::unique_ptr<Mesh> mesh, const Ori
   return state;
 }
 
+void refuse_construction(const Group& group, const Error& refusal) {
+  connect_mesh(group, limits_for({{}, group.state().roster}))->together([&] { refusal.raise(); });
+  refusal.raise();
+}
+
 Exchange::Exchange(const Group& group, const Options& options) {
   const Origin origin{options, group.state().roster};
   std::vector<int> ranks(group.size());

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <vector>
 
@@ -16,5 +15,8 @@ WaitLimits limits_for(const Origin& origin);
 /// Collective. Checks the options, maps the arenas and starts the back end.
 std::shared_ptr<Exchange::State> construct(std::unique_ptr<Mesh> mesh, const Origin& origin,
                                            std::vector<int> original_ranks);
+
+/// Takes this rank's part in a construction that a wrapper has refused, so that it fails on every rank.
+[[noreturn]] void refuse_construction(const Group& group, const Error& refusal);
 
 }  // namespace moeferry

@@ -10,6 +10,7 @@
 #include "exchange/report.hpp"
 #include "group/errand.hpp"
 #include "group/system.hpp"
+#include "protocol/monitor.hpp"
 
 namespace moeferry {
 namespace {
@@ -19,11 +20,6 @@ constexpr Seconds kDevicePatience{0.4};
 
 Errand::Where on_thread_if(bool may_block) {
   return may_block ? Errand::Where::kOnThread : Errand::Where::kHere;
-}
-
-bool is_fatal(const Error& error) {
-  return error.status() == Status::kPeerTimeout || error.status() == Status::kPeerLost ||
-         error.status() == Status::kAborted;
 }
 
 /// Keeps the first of a clean-up's failures for the caller, and logs the others.
@@ -92,11 +88,11 @@ void Lifecycle::settle(Backend& backend, bool drain) {
   failures.add(error_of([&] {
     const std::lock_guard lock(mutex_);
     catch_up();
-    const std::optional<Error> unseen = take_error(backend);
-    if (!unseen) return;
-    if (!is_fatal(*unseen)) unseen->raise();
-    record(*unseen);
-    if (!fault_seen_) raise_fault();
+    const bool fault_hit_a_call = load_acquire(&backend.monitor().breakdown) != kIntact;
+    if (fault_hit_a_call && !fault_seen_) raise_fault();
+  }));
+  failures.add(error_of([&] {
+    if (const std::optional<Error> unseen = take_error(backend)) unseen->raise();
   }));
   take_mesh();
   forget_backend();

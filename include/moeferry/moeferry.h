@@ -1,0 +1,287 @@
+#ifndef MOEFERRY_MOEFERRY_H
+#define MOEFERRY_MOEFERRY_H
+
+/* The C API of moeferry. It mirrors the C++ headers beside it, which describe each field and function in
+ * full.
+ *
+ * - A function that can fail returns a status. Its last argument may be null; otherwise it receives null on
+ *   success, and on failure an error that the caller frees.
+ * - A struct with a `size` field can grow in later releases. Zero it and set `size`, as MOEFERRY_INIT does;
+ *   zero is the default of every field. A library that is older than the caller refuses fields that it does
+ *   not know unless they are zero.
+ * - Callbacks return 0 for success, unless stated otherwise. */
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define MOEFERRY_API __attribute__((visibility("default")))
+/* moeferry_options options = MOEFERRY_INIT(moeferry_options); */
+#define MOEFERRY_INIT(type) {sizeof(type)}
+
+typedef enum moeferry_status {
+  MOEFERRY_OK = 0,
+  MOEFERRY_INVALID_ARGUMENT = 1,
+  MOEFERRY_MISMATCH = 2,
+  MOEFERRY_PEER_TIMEOUT = 3,
+  MOEFERRY_PEER_LOST = 4,
+  MOEFERRY_ABORTED = 5,
+  MOEFERRY_SYSTEM_ERROR = 6
+} moeferry_status;
+
+/* Values of the fields named `dtype`. */
+enum {
+  MOEFERRY_BFLOAT16,
+  MOEFERRY_FLOAT16,
+  MOEFERRY_FLOAT32,
+  MOEFERRY_FLOAT8_E4M3,
+  MOEFERRY_FLOAT8_E5M2,
+  MOEFERRY_FLOAT8_E8M0,
+  MOEFERRY_FLOAT4_E2M1X2,
+  MOEFERRY_UINT8,
+  MOEFERRY_INT8,
+  MOEFERRY_INT32,
+  MOEFERRY_INT64
+};
+enum { MOEFERRY_DEVICE_CPU, MOEFERRY_DEVICE_CUDA };
+enum { MOEFERRY_LAYOUT_EXPERT, MOEFERRY_LAYOUT_RANK, MOEFERRY_LAYOUT_SLAB };
+enum {
+  MOEFERRY_QUANTIZE_NONE,
+  MOEFERRY_QUANTIZE_FP8,
+  MOEFERRY_QUANTIZE_FP8_POWER_OF_TWO,
+  MOEFERRY_QUANTIZE_FP8_UE8M0
+};
+enum { MOEFERRY_REDUCE_PER_RANK, MOEFERRY_REDUCE_AT_HOME };
+/* What an allocator is asked for. The first two hold the routing. */
+enum {
+  MOEFERRY_OUTPUT_SENT,
+  MOEFERRY_OUTPUT_RECEIVED,
+  MOEFERRY_OUTPUT_ROWS,
+  MOEFERRY_OUTPUT_SCALES,
+  MOEFERRY_OUTPUT_TOPK_IDX,
+  MOEFERRY_OUTPUT_ROW_WEIGHTS
+};
+
+typedef struct moeferry_error moeferry_error;
+typedef struct moeferry_group moeferry_group;
+typedef struct moeferry_exchange moeferry_exchange;
+/* The outputs and the routing of one dispatch. */
+typedef struct moeferry_dispatched moeferry_dispatched;
+
+typedef struct moeferry_device {
+  int32_t kind;
+  int32_t index;
+} moeferry_device;
+
+/* A borrowed array. Strides count elements. All zeros stand for "not given". */
+typedef struct moeferry_matrix {
+  void* data;
+  int64_t rows;
+  int64_t cols;
+  int64_t row_stride;
+  int64_t col_stride;
+  moeferry_device device;
+  int32_t dtype;
+  int32_t reserved;
+} moeferry_matrix;
+
+typedef struct moeferry_options {
+  size_t size;
+  moeferry_device device;
+  const int32_t* placement; /* Null, or the rank of each of `num_experts` experts. */
+  int32_t num_experts;
+  int32_t top_k;
+  int64_t hidden;
+  int64_t max_tokens;
+  int32_t dtype;
+  int32_t num_sms;
+  int64_t arena_bytes;
+  int64_t split_tokens;
+  int64_t zero_copy_rows;
+  int32_t zero_copy_slots;
+  int32_t maskable;
+  double timeout_seconds;
+  int (*interrupted)(void* context); /* Not 0 aborts the exchange. */
+  void* interrupted_context;
+} moeferry_options;
+
+typedef struct moeferry_dispatch_args {
+  size_t size;
+  moeferry_matrix x;
+  moeferry_matrix scales;
+  moeferry_matrix topk_idx;
+  moeferry_matrix topk_weights;
+  const moeferry_dispatched* routing; /* Repeats this routing with new rows. */
+  int32_t layout;
+  int32_t num_experts;
+  int32_t alignment;
+  int32_t no_zero_padding;
+  int32_t quantize;
+  int32_t column_major_scales;
+  int32_t no_host_wait;
+  int32_t zero_copy;
+  int64_t max_tokens;
+  int64_t capacity;
+  /* Optional. Returns a dense, 16-byte aligned array that stays the caller's. Null is a failure, unless the
+   * array is empty. */
+  void* (*allocate)(void* context, int32_t output, int32_t dtype, int64_t rows, int64_t cols);
+  void* allocate_context;
+  void* stream;
+  int32_t num_sms;
+  int32_t split;
+} moeferry_dispatch_args;
+
+/* Everything here lasts as long as the moeferry_dispatched. */
+typedef struct moeferry_outputs {
+  size_t size;
+  moeferry_matrix x;
+  moeferry_matrix scales;
+  moeferry_matrix topk_idx;
+  moeferry_matrix row_weights;
+  int64_t local_experts;
+  int64_t received; /* Tokens: exact after a host wait, else an upper bound. */
+  /* On the exchange's device. */
+  const int32_t* counts;      /* [local_experts] */
+  const int32_t* offsets;     /* [local_experts] */
+  const int32_t* rank_starts; /* [ranks + 1] */
+  const int32_t* sources;     /* [received, 4]: source rank, source token, two private words. */
+  const int32_t* slot_rows;   /* [received, top_k] */
+  const float* weights;       /* [received, top_k] */
+  /* On the host: [local_experts] after a host wait, else null. */
+  const int32_t* host_counts;
+  uint64_t ticket;
+} moeferry_outputs;
+
+typedef struct moeferry_combine_args {
+  size_t size;
+  moeferry_matrix x;
+  moeferry_matrix out;
+  moeferry_matrix bias[2];
+  moeferry_matrix topk_weights;
+  const moeferry_dispatched* routing;
+  int32_t rank_layout;
+  int32_t unweighted;
+  int32_t reduction;
+  int32_t fp8_wire;
+  int64_t zero_copy;
+  void* stream;
+  int32_t num_sms;
+  int32_t split;
+} moeferry_combine_args;
+
+typedef struct moeferry_info {
+  size_t size;
+  int32_t rank;
+  int32_t ranks;
+  const int32_t* original_ranks; /* [ranks]; lasts as long as the exchange. */
+  int64_t num_experts;
+  int64_t arena_bytes;
+  uint64_t id;
+  double timeout_seconds;
+} moeferry_info;
+
+/* The caller supplies the arrays and their lengths. Each is filled as far as it goes, with zeros at the end.
+ */
+typedef struct moeferry_stats {
+  size_t size;
+  uint64_t calls;
+  uint64_t* tokens_per_expert;
+  size_t experts;
+  double* wait_seconds;
+  size_t ranks;
+} moeferry_stats;
+
+typedef int (*moeferry_all_gather)(void* context, const void* mine, void* all, size_t bytes_per_rank);
+/* Writes the new rank of each expert. */
+typedef int (*moeferry_place)(void* context, const int32_t* survivors, int32_t ranks, int32_t* placement,
+                              int32_t num_experts);
+
+static inline moeferry_matrix moeferry_dense(const void* data, int32_t dtype, moeferry_device device,
+                                             int64_t rows, int64_t cols) {
+  const moeferry_matrix matrix = {(void*)(uintptr_t)data, rows, cols, cols, 1, device, dtype, 0};
+  return matrix;
+}
+
+MOEFERRY_API const char* moeferry_version(void);
+MOEFERRY_API int32_t moeferry_cuda_device_count(void);
+
+MOEFERRY_API const char* moeferry_error_message(const moeferry_error* error);
+/* Points `*ranks` at the ranks at fault, and returns how many there are. */
+MOEFERRY_API int32_t moeferry_error_ranks(const moeferry_error* error, const int32_t** ranks);
+MOEFERRY_API void moeferry_error_free(moeferry_error* error);
+
+MOEFERRY_API moeferry_status moeferry_group_create(int32_t rank, int32_t ranks,
+                                                   moeferry_all_gather all_gather, void* context,
+                                                   moeferry_group** group, moeferry_error** error);
+/* Fills `groups` with one group for each of `ranks` threads. */
+MOEFERRY_API moeferry_status moeferry_group_create_threads(int32_t ranks, moeferry_group** groups,
+                                                           moeferry_error** error);
+MOEFERRY_API void moeferry_group_abort(const moeferry_group* group);
+/* Its exchanges live on. */
+MOEFERRY_API void moeferry_group_free(moeferry_group* group);
+
+MOEFERRY_API moeferry_status moeferry_arena_bytes_for(const moeferry_options* options, int32_t ranks,
+                                                      int64_t* bytes, moeferry_error** error);
+MOEFERRY_API moeferry_status moeferry_exchange_create(const moeferry_group* group,
+                                                      const moeferry_options* options,
+                                                      moeferry_exchange** exchange, moeferry_error** error);
+MOEFERRY_API moeferry_status moeferry_exchange_info(const moeferry_exchange* exchange, moeferry_info* info,
+                                                    moeferry_error** error);
+/* Writes up to `capacity` of a rank's expert ids, and how many it has. */
+MOEFERRY_API moeferry_status moeferry_experts_of(const moeferry_exchange* exchange, int32_t rank,
+                                                 int32_t num_experts, int32_t* experts, int32_t capacity,
+                                                 int32_t* count, moeferry_error** error);
+
+MOEFERRY_API moeferry_status moeferry_dispatch(moeferry_exchange* exchange,
+                                               const moeferry_dispatch_args* args,
+                                               moeferry_dispatched** dispatched, moeferry_error** error);
+MOEFERRY_API moeferry_status moeferry_dispatched_outputs(const moeferry_dispatched* dispatched,
+                                                         moeferry_outputs* outputs, moeferry_error** error);
+MOEFERRY_API void moeferry_dispatched_free(moeferry_dispatched* dispatched);
+/* `ticket` may be null. */
+MOEFERRY_API moeferry_status moeferry_combine(moeferry_exchange* exchange, const moeferry_combine_args* args,
+                                              uint64_t* ticket, moeferry_error** error);
+/* The buffer stays mapped as long as `dispatched`, a zero-copy dispatch. */
+MOEFERRY_API moeferry_status moeferry_combine_buffer(moeferry_exchange* exchange,
+                                                     const moeferry_dispatched* dispatched, int32_t dtype,
+                                                     int64_t hidden, void* stream, moeferry_matrix* buffer,
+                                                     moeferry_error** error);
+MOEFERRY_API moeferry_status moeferry_finish(moeferry_exchange* exchange, uint64_t ticket, void* stream,
+                                             moeferry_error** error);
+MOEFERRY_API moeferry_status moeferry_barrier(moeferry_exchange* exchange, void* stream,
+                                              moeferry_error** error);
+MOEFERRY_API moeferry_status moeferry_reject(moeferry_exchange* exchange, void* stream,
+                                             moeferry_error** error);
+MOEFERRY_API moeferry_status moeferry_check(moeferry_exchange* exchange, moeferry_error** error);
+MOEFERRY_API moeferry_status moeferry_read_stats(moeferry_exchange* exchange, moeferry_stats* stats,
+                                                 moeferry_error** error);
+MOEFERRY_API moeferry_status moeferry_set_masked(moeferry_exchange* exchange, int32_t rank, int32_t masked,
+                                                 void* stream, moeferry_error** error);
+MOEFERRY_API moeferry_status moeferry_copy_mask(moeferry_exchange* exchange, int32_t* mask, void* stream,
+                                                moeferry_error** error);
+
+/* `finalize` is given `resource`. */
+MOEFERRY_API moeferry_status moeferry_attach(moeferry_exchange* exchange, void* resource,
+                                             int (*finalize)(void* resource), moeferry_error** error);
+/* `place` may be null. `exchange` is closed, and must still be freed. */
+MOEFERRY_API moeferry_status moeferry_shrink(moeferry_exchange* exchange, moeferry_place place, void* context,
+                                             moeferry_exchange** smaller, moeferry_error** error);
+MOEFERRY_API void moeferry_abort(moeferry_exchange* exchange);
+MOEFERRY_API void moeferry_abort_all(moeferry_exchange* const* exchanges, size_t count);
+MOEFERRY_API moeferry_status moeferry_close(moeferry_exchange* exchange, moeferry_error** error);
+/* Closes it if it is open, logging any error. Like every free and abort, it ignores null. */
+MOEFERRY_API void moeferry_exchange_free(moeferry_exchange* exchange);
+
+/* Ends NCCL or RCCL communicators in one NCCL group. `timeout_seconds` 0 takes 30; `library` may be null. */
+MOEFERRY_API moeferry_status moeferry_finalize_communicators(void* const* communicators, size_t count,
+                                                             double timeout_seconds, const char* library,
+                                                             moeferry_error** error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

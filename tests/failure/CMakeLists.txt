@@ -1,0 +1,22 @@
+add_library(failure_support STATIC job.cpp traffic.cpp)
+target_link_libraries(failure_support PUBLIC moeferry_verify GTest::gtest GTest::gtest_main)
+
+add_executable(failure_test
+  calls_test.cpp chaos_test.cpp cleanup_test.cpp close_test.cpp construction_test.cpp faults_test.cpp
+  real_nccl_test.cpp shrink_test.cpp)
+target_link_libraries(failure_test PRIVATE failure_support)
+
+# It has NCCL's name, so it needs a program of its own.
+add_library(stand_in_nccl SHARED stand_in_nccl.cpp)
+set_target_properties(stand_in_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2)
+add_executable(nccl_test nccl_test.cpp)
+target_link_libraries(nccl_test PRIVATE failure_support stand_in_nccl)
+target_compile_definitions(nccl_test PRIVATE STAND_IN_NCCL_PATH="$<TARGET_FILE:stand_in_nccl>")
+
+foreach(target failure_support failure_test stand_in_nccl nccl_test)
+  moeferry_warnings(${target})
+endforeach()
+
+add_test(NAME failure COMMAND failure_test)
+add_test(NAME nccl COMMAND nccl_test)
+set_tests_properties(failure nccl PROPERTIES TIMEOUT 300)
