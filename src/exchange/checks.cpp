@@ -16,8 +16,8 @@ void require_matrix(std::string_view name, const Matrix& matrix, Device device) 
 }
 
 void require_shape(std::string_view name, const Matrix& matrix, std::int64_t rows, std::int64_t cols) {
-  require(matrix.rows == rows && matrix.cols == cols, name, " has shape [", matrix.rows, ", ", matrix.cols,
-          "]; it must have shape [", rows, ", ", cols, "]");
+  require(matrix.rows == rows, name, " has ", matrix.rows, " rows; it must have ", rows);
+  require(matrix.cols == cols, name, " has ", matrix.cols, " columns; it must have ", cols);
 }
 
 void require_dtype(std::string_view name, const Matrix& matrix, DType dtype) {
