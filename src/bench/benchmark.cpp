@@ -67,8 +67,10 @@ void fill_defaults(Settings& s, const Machine& machine) {
 void validate(const Settings& s, const Machine& machine) {
   refuse_if(s.routing_file.empty() && s.top_k > s.experts, "--top-k is ", s.top_k, ", but there are only ",
             s.experts, " experts");
-  refuse_if(std::ranges::max(s.skew) > s.ranks, "--skew is ", std::ranges::max(s.skew), ", but one of ",
-            s.ranks, " ranks can get at most ", s.ranks, " times its share");
+  for (const double skew : s.skew) {
+    refuse_if(!(skew <= s.ranks), "--skew is ", skew, ", but one of ", s.ranks, " ranks can get at most ",
+              s.ranks, " times its share");
+  }
   refuse_if(machine.gpus == 0 && std::ranges::count(s.timings, "graph") != 0, "--timing graph needs a GPU");
   const int sms = std::ranges::max(s.sms);
   refuse_if(machine.gpus > 0 && sms * ranks_per_gpu(s, machine) > machine.processors, "--sms is ", sms,

@@ -133,7 +133,7 @@ CONFORMANCE_CASE(BadCombineArguments) {
          a.handle = &foreign;
        }},
       {{"x", "uint8"}, [](auto& a) { a.x.dtype = a.out.dtype = DType::kUInt8; }},
-      {{"x", "rows"}, [](auto& a) { --a.x.rows; }},
+      {{"x", "shape"}, [](auto& a) { --a.x.rows; }},
       {{"out", "3", "4"}, [](auto& a) { a.out.rows = 3; }},
       {{"out", "255", "256"}, [](auto& a) { a.out.cols = 255; }},
       {{"out", "float16"}, [](auto& a) { a.out.dtype = DType::kFloat16; }},

@@ -1,0 +1,20 @@
+import json
+
+
+def test_passes_with_ranks_as_threads_and_as_processes(moeferry):
+    report = json.loads(moeferry("selftest", "--device", "cpu", "--ranks", 2, "--json").stdout)
+    assert (report["verdict"], report["device"], report["ranks"]) == ("ok", "cpu", 2)
+    assert {check["ranks_are"] for check in report["checks"]} == {"threads", "processes"}
+    assert [check["failure"] for check in report["checks"]] == [None] * 6
+
+
+def test_a_failure_names_its_cause_and_gives_status_1(moeferry):
+    done = moeferry("selftest", "--device", "cpu", status=1, env={"MOEFERRY_CPU_ISA": "mmx"})
+    assert "MOEFERRY_CPU_ISA" in done.stdout
+    assert done.stdout.splitlines()[-1].startswith("The selftest FAILED with 4 ranks")
+
+
+def test_a_missing_gpu_is_not_replaced_by_the_cpu(moeferry):
+    done = moeferry("selftest", "--device", "cuda", "--json", status=2, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert json.loads(done.stdout)["verdict"] == "unusable"
+    assert "--device cuda" in done.stderr
