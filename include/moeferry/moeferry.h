@@ -150,7 +150,7 @@ typedef struct moeferry_outputs {
   const int32_t* sources;     /* [received, 4]: source rank, source token, two private words. */
   const int32_t* slot_rows;   /* [received, top_k] */
   const float* weights;       /* [received, top_k] */
-  /* On the host: [local_experts] after a host wait, else null. */
+  /* On the host: [local_experts] after a host wait. Null without one, or without experts. */
   const int32_t* host_counts;
   uint64_t ticket;
 } moeferry_outputs;

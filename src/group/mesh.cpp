@@ -109,6 +109,7 @@ void Mesh::await_step() {
   Deadline deadline(limits_.timeout);
   bool pinged = false;
   while (true) {
+    const bool expired = deadline.passed();
     pump();
     const std::vector<int> missing = missing_from_step();
     if (missing.empty()) return;
@@ -121,7 +122,7 @@ void Mesh::await_step() {
     }
     if (!lost.empty()) announce(lost_in_construction(lost)).raise();
     if (limits_.is_interrupted()) announce(interruption_of(rank_)).raise();
-    if (deadline.passed()) {
+    if (expired) {
       if (pinged) fail_silent(missing);
       for (Peer& peer : peers_) peer.answered_ping = false;
       broadcast(Kind::kPing);

@@ -65,6 +65,8 @@ class Connector {
     Deadline deadline(limits.timeout);
     const Deadline quiet_start(WaitLimits::kSlice);
     while (true) {
+      // Read first: a rank that was itself frozen must look at its sockets once more before it blames anyone.
+      const bool expired = deadline.passed();
       advance(quiet_start.passed());
       mesh_.pump();
       const std::vector<int> unlinked = peers_where([&](int peer) { return !mesh_.linked(peer); });
@@ -73,7 +75,7 @@ class Connector {
       if (!lost.empty()) mesh_.announce(lost_in_construction(lost));
       if (!mesh_.fault() && limits.is_interrupted()) mesh_.announce(interruption_of(mesh_.rank()));
       if (mesh_.fault()) deadline.shorten_to(kLinger);
-      if (deadline.passed()) mesh_.announce(late_for_construction(unlinked, limits.timeout)).raise();
+      if (expired) mesh_.announce(late_for_construction(unlinked, limits.timeout)).raise();
       wait_readable(watched(), std::min(deadline.left(), WaitLimits::kSlice));
     }
   }

@@ -25,21 +25,25 @@ class Election {
     Deadline deadline(limits_.timeout);
     std::string sent;
     while (true) {
+      // Read first: a rank that was itself frozen must see the ballots before it drops anyone.
+      bool expired = deadline.passed();
+      const bool grace_expired = grace.passed();
       mesh_.pump();
       merge_views();
       if (view_ != sent) {
         mesh_.send_vote(bytes_of(mine_) + view_);
         sent = view_;
         deadline = Deadline(limits_.timeout);
+        expired = false;
       }
       const std::vector<int> pending = members_where([&](int rank) { return view_of(rank) != view_; });
       if (pending.empty()) return result();
       if (limits_.is_interrupted()) throw interruption_of(mesh_.rank());
 
       const std::vector<int> absent = members_where([&](int rank) { return view_of(rank).empty(); });
-      if (deadline.passed()) {
+      if (expired) {
         drop_silent(absent.empty() ? pending : absent);
-      } else if (grace.passed() && !absent.empty() && std::ranges::includes(blamed(), absent)) {
+      } else if (grace_expired && !absent.empty() && std::ranges::includes(blamed(), absent)) {
         drop_silent(absent);
       } else {
         wait_readable(mesh_.watched(), std::min(deadline.left(), WaitLimits::kSlice));

@@ -133,7 +133,8 @@ static void round_trip(Rank* me, moeferry_exchange* exchange, const moeferry_dis
   OK(moeferry_dispatch(exchange, args, &dispatched, &error));
   moeferry_outputs got = MOEFERRY_INIT(moeferry_outputs);
   OK(moeferry_dispatched_outputs(dispatched, &got, &error));
-  CHECK((got.ticket != 0) == (args->split != 0) && (got.host_counts == NULL) == (args->no_host_wait != 0));
+  CHECK((got.ticket != 0) == (args->split != 0));
+  CHECK((got.host_counts != NULL) == (!args->no_host_wait && got.local_experts > 0));
   if (args->split) OK(moeferry_finish(exchange, got.ticket, NULL, &error));
 
   float out[kTokens][kHidden];

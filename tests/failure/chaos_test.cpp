@@ -116,8 +116,8 @@ class Player {
       EXPECT_FALSE(error) << error->what();
     } else if (plan_.fault == kStop) {
       // It wakes when the others have gone, and hears why unless it had no link to them yet.
-      const bool unlinked = !exchange_ && error && error->status() == Status::kPeerLost;
-      EXPECT_TRUE(unlinked || is_error(error, Status::kPeerTimeout, {me_.rank}));
+      if (!exchange_ && error && error->status() == Status::kPeerLost) return;
+      EXPECT_TRUE(is_error(error, Status::kPeerTimeout, {me_.rank}));
     } else {
       EXPECT_TRUE(
           is_error(error, plan_.fault == kAbort ? Status::kAborted : Status::kInvalidArgument, {me_.rank}));

@@ -133,6 +133,16 @@ TEST_F(Cleanup, CloseThrowsItsFirstFailureAndGoesOn) {
   EXPECT_EQ(pair.as_seen_by_peer(), Mesh::Presence::kLeft);
 }
 
+TEST_F(Cleanup, CloseThrowsAFaultThatAQueuedCallMet) {
+  const Pair pair = start();
+  Monitor& monitor = pair.lifecycle->enter()->monitor();
+  monitor.blame[1] = kMissing;
+  store_release(&monitor.breakdown, kTimedOut);
+  EXPECT_TRUE(fails([&] { pair.lifecycle->close(); }, Status::kPeerTimeout, {1}));
+  EXPECT_EQ(pair.as_seen_by_peer(), Mesh::Presence::kLeft);
+  EXPECT_TRUE(is_error(pair.peer->fault(), Status::kPeerTimeout, {1}));
+}
+
 TEST_F(Cleanup, CloseLeavesABusyDeviceToFinishBeforeItsGoodbye) {
   std::promise<void> device_done;
   const Pair pair = start([done = device_done.get_future().share()] { done.wait(); });

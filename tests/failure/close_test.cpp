@@ -1,10 +1,12 @@
 #include <malloc.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <filesystem>
 #include <fstream>
 #include <thread>
 
+#include "group/unique_fd.hpp"
 #include "job.hpp"
 #include "traffic.hpp"
 
@@ -143,6 +145,8 @@ TEST(Fork, AChildCannotUseOrEndItsParentsExchange) {
 }
 
 TEST(Fork, AChildDoesNotHideItsParentsDeath) {
+  if (!UniqueFd(static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0))))
+    GTEST_SKIP() << "the kernel has no pidfd";
   run_job(2, [](const Member& me) {
     Traffic traffic(DeviceKind::kCpu, me.rank);
     Exchange exchange(me.group(), traffic.options(5));

@@ -43,15 +43,15 @@ TEST_P(Faults, SurvivorsNameAKilledRankAndGoOnWithoutIt) {
 
     // The second death comes between dispatch and combine.
     traffic.dispatch(exchange);
+    exchange.check();
     me.meet({0, 1, 3});
     if (me.rank == 1) me.die();
-    EXPECT_TRUE(fails(
-        [&] {
-          traffic.combine(exchange);
-          exchange.check();
-        },
-        Status::kPeerLost, {1}));
-    EXPECT_TRUE(all_nan(traffic.output()));
+    std::optional<Error> error = error_of([&] { traffic.combine(exchange); });
+    if (!error) {
+      EXPECT_TRUE(all_nan(traffic.output()));
+      error = error_of([&] { exchange.check(); });
+    }
+    EXPECT_TRUE(is_error(error, Status::kPeerLost, {1}));
 
     exchange = exchange.shrink();
     EXPECT_EQ(exchange.original_ranks(), (Ranks{0, 3}));
