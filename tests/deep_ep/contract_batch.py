@@ -1,5 +1,7 @@
 """Every rank's batch, known to every rank, and what the contract says must become of it."""
 
+import gc
+
 import torch
 import torch.distributed as dist
 
@@ -18,6 +20,8 @@ def replayable(step, device):
     if device == "cpu":
         return step
     step()
+    # A buffer of an earlier test must not be freed during the capture.
+    gc.collect()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = step()
@@ -135,7 +139,33 @@ class Batch:
             assert got.shape == expected.shape
             assert (got.float() - expected.float()).norm() <= 6e-3 * expected.float().norm()
 
-    def run_local_experts(self, rows, local_ids, weights):
-        """The experts of `check_gradients`, in the layout with a row per token."""
-        gains = (weights * (local_ids + self.local[0] + 1)).where(local_ids >= 0, 0)
-        return (rows.float() * gains.sum(1, keepdim=True)).bfloat16()
+    def training_layer(self, dispatch, combine, repeat):
+        """The layer of `check_gradients`, with each call as the other's backward, as frameworks build it."""
+        handles = []
+
+        class Dispatch(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, weights):
+                *received, handle = dispatch(x, weights)
+                handles.append(handle)
+                return tuple(received)
+
+            @staticmethod
+            def backward(ctx, rows, _, weights):
+                return tuple(combine(rows.contiguous(), handle=handles[0], topk_weights=weights))
+
+        class Combine(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, y):
+                return combine(y, handle=handles[0])[0]
+
+            @staticmethod
+            def backward(ctx, out):
+                return repeat(out, handles[0])
+
+        def layer(x, weights):
+            rows, local_ids, weights = Dispatch.apply(x, weights)
+            gains = (weights * (local_ids + self.local[0] + 1)).where(local_ids >= 0, 0)
+            return Combine.apply((rows.float() * gains.sum(1, keepdim=True)).bfloat16())
+
+        return layer

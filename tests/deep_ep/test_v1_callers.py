@@ -1,5 +1,6 @@
 """The calls that each framework makes to the V1 buffer in normal mode."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,8 @@ from contract_batch import Batch, replayable, round_up, same_bits
 from deep_ep import Buffer, Config
 from deep_ep.utils import EventHandle, EventOverlap
 from ranks import SIZE, on_devices
+
+from moeferry.deep_ep._normal import layout as layout_of
 
 LAYOUT_NAMES = (
     "num_tokens_per_rank",
@@ -35,6 +38,11 @@ def test_layout(device, experts):
     same_bits(layout["num_tokens_per_expert"], batch.ids[batch.ids >= 0].bincount(minlength=experts).int())
     assert layout["num_tokens_per_rdma_rank"] is None
     same_bits(buffer.dispatch(batch.x, **layout)[1], batch.local_ids())
+
+
+def test_layout_counts_a_token_once_for_each_node_of_eight_ranks():
+    per_rank, per_node, _, _ = layout_of(torch.tensor([[0, 7], [7, 8], [-1, 9]]), num_experts=10, ranks=10)
+    assert per_rank.tolist() == [1, 0, 0, 0, 0, 0, 0, 2, 1, 1] and per_node.tolist() == [2, 2]
 
 
 @on_devices
@@ -105,7 +113,6 @@ def test_sglang_normal(device):
 def test_megatron_training(device, overlap):
     batch = Batch(device, hidden=2880)
     buffers = [Buffer(dist.group.WORLD, 1 << 20, 0, device=device)]
-    handles = []
 
     def call(name, x, **options):
         options.setdefault("previous_event", EventOverlap(EventHandle()) if overlap else None)
@@ -113,35 +120,19 @@ def test_megatron_training(device, overlap):
         with event:
             return result
 
-    class Dispatch(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x, weights):
-            layout = plan(buffers[-1], batch, async_finish=overlap)
-            rows, ids, weights, _, handle = call("dispatch", x, topk_weights=weights, **layout)
-            handles.append(handle)
-            return rows, ids, weights
+    def dispatch(x, weights):
+        layout = plan(buffers[-1], batch, async_finish=overlap)
+        rows, ids, weights, _, handle = call("dispatch", x, topk_weights=weights, **layout)
+        return rows, ids, weights, handle
 
-        @staticmethod
-        def backward(ctx, rows, _, weights):
-            return tuple(call("combine", rows.contiguous(), handle=handles[0], topk_weights=weights))
+    def repeat(x, handle):
+        # A later, wider layer has replaced the buffer.
+        buffers[-1] = Buffer(dist.group.WORLD, 1 << 21, 0, device=device)
+        rows, *nothing = call("dispatch", x, handle=handle)
+        assert nothing == [None] * 4
+        return rows
 
-    class Combine(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, y):
-            out = call("combine", y, handle=handles[0])[0]
-            # A later, wider layer replaces the buffer.
-            buffers[-1] = Buffer(dist.group.WORLD, 1 << 21, 0, device=device)
-            return out
-
-        @staticmethod
-        def backward(ctx, out):
-            rows, *nothing = call("dispatch", out, handle=handles[0])
-            assert nothing == [None] * 4
-            return rows
-
-    batch.check_gradients(
-        lambda x, weights: Combine.apply(batch.run_local_experts(*Dispatch.apply(x, weights)))
-    )
+    batch.check_gradients(batch.training_layer(dispatch, functools.partial(call, "combine"), repeat))
 
 
 @on_devices

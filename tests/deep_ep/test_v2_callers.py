@@ -1,5 +1,6 @@
 """The calls that each framework makes to the V2 buffer."""
 
+import functools
 import gc
 
 import deep_ep
@@ -117,9 +118,6 @@ def test_sglang_decode_and_prefill(device, kind):
 
 
 def training_layer(batch, get_buffer, overlap):
-    """Dispatch and combine as each other's backward, which is how the training frameworks wrap them."""
-    handles = []
-
     def call(name, x, **options):
         buffer = get_buffer()
         if overlap:
@@ -128,28 +126,11 @@ def training_layer(batch, get_buffer, overlap):
         with event:
             return result
 
-    class Dispatch(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x, weights):
-            options = {"topk_idx": batch.ids, "topk_weights": weights, "num_experts": batch.experts}
-            rows, ids, weights, handle = call("dispatch", x, **options)
-            handles.append(handle)
-            return rows, ids, weights
-
-        @staticmethod
-        def backward(ctx, rows, _, weights):
-            return tuple(call("combine", rows.contiguous(), handle=handles[0], topk_weights=weights))
-
-    class Combine(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, y):
-            return call("combine", y, handle=handles[0])[0]
-
-        @staticmethod
-        def backward(ctx, out):
-            return call("dispatch", out, handle=handles[0], num_sms=handles[0].num_sms, do_cpu_sync=False)[0]
-
-    return lambda x, weights: Combine.apply(batch.run_local_experts(*Dispatch.apply(x, weights)))
+    return batch.training_layer(
+        lambda x, weights: call("dispatch", x, topk_idx=batch.ids, topk_weights=weights, num_experts=12),
+        functools.partial(call, "combine"),
+        lambda x, handle: call("dispatch", x, handle=handle, num_sms=handle.num_sms, do_cpu_sync=False)[0],
+    )
 
 
 @on_devices

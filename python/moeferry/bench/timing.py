@@ -53,9 +53,9 @@ class Timer(Generic[ResultT]):
             started = time.perf_counter()
             self._run(self._calls)
             return time.perf_counter() - started
-        start, end = torch.Event("cuda", enable_timing=True), torch.Event("cuda", enable_timing=True)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
         start.record()
         self._run(self._calls)
         end.record()
         end.synchronize()
-        return start.elapsed_time(end) / 1e3
+        return float(start.elapsed_time(end)) / 1e3

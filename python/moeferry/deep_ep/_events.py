@@ -10,7 +10,8 @@ class EventHandle:
     """Marks the present end of the current stream."""
 
     def __init__(self) -> None:
-        self._event = torch.cuda.current_stream().record_event() if torch.cuda.is_initialized() else None
+        in_use = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        self._event = torch.cuda.current_stream().record_event() if in_use else None
         self._awaited = False
 
     def current_stream_wait(self) -> None:

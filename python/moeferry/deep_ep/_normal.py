@@ -38,16 +38,20 @@ def layout(
 
     share, spare = divmod(num_experts, ranks)
     edge = spare * (share + 1)
-    in_rank = picks[:, edge:].unflatten(1, (ranks - spare, share)).any(2)
+    in_rank = _any_in_groups(picks[:, edge:], ranks - spare, share)
     if spare:
-        in_rank = torch.cat([picks[:, :edge].unflatten(1, (spare, share + 1)).any(2), in_rank], dim=1)
+        in_rank = torch.cat([_any_in_groups(picks[:, :edge], spare, share + 1), in_rank], dim=1)
     per_node = None
     if ranks > _NODE_RANKS:
-        in_node = torch.nn.functional.pad(in_rank, (0, -ranks % _NODE_RANKS)).unflatten(1, (-1, _NODE_RANKS))
-        per_node = in_node.any(2).sum(0, dtype=torch.int32)
+        whole_nodes = torch.nn.functional.pad(in_rank, (0, -ranks % _NODE_RANKS))
+        per_node = _any_in_groups(whole_nodes, -1, _NODE_RANKS).sum(0, dtype=torch.int32)
 
     vars(in_rank)["_moeferry_made_from"] = topk_idx, _edits(topk_idx, in_rank)
     return in_rank.sum(0, dtype=torch.int32), per_node, picks.sum(0, dtype=torch.int32), in_rank
+
+
+def _any_in_groups(flags: torch.Tensor, groups: int, width: int) -> torch.Tensor:
+    return torch.unflatten(flags, 1, (groups, width)).any(2)
 
 
 def _edits(*tensors: torch.Tensor) -> list[int]:

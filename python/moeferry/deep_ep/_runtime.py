@@ -30,8 +30,9 @@ class Runtime:
         self.exchange = Exchange(group, device=device, **options)
         self.device = torch.device(self.exchange.device)
         self.on_gpu = self.device.type == "cuda"
-        self.comm_stream = torch.cuda.Stream(self.device, priority=-1) if self.on_gpu else None
-        self._last_stream: torch.cuda.Stream | None = None
+        self.comm_stream: torch.cuda.Stream | None = None
+        if self.on_gpu:
+            self.comm_stream = torch.cuda.Stream(self.device, priority=-1)  # type: ignore[no-untyped-call]
         if explicitly_destroy:
             # Keeps it alive: a captured graph may still use a buffer that its owner has dropped.
             atexit.register(self.close)
@@ -86,22 +87,16 @@ class Runtime:
         if torch.is_grad_enabled():
             with torch.no_grad():
                 return self.run(work, inputs, previous_event, asynchronous)
-        comm = self.comm_stream
-        if comm is None:
+        comm, previous = self.comm_stream, handle_of(previous_event)
+        if comm is None or (previous is None and not asynchronous):
+            # With two streams, each would only wait for the other.
             return work(), EventOverlap(EventHandle() if asynchronous else None)
 
         current = torch.cuda.current_stream(self.device)
-        previous = handle_of(previous_event)
-        if previous is None and not asynchronous:
-            # Each stream would only wait for the other.
-            self._take_turn(current)
-            return work(), EventOverlap()
-
         if previous is None:
             comm.wait_stream(current)
         else:
             previous._hold(comm)
-        self._take_turn(comm)
         with torch.cuda.stream(comm):
             result = work()
             done = EventHandle()
@@ -112,15 +107,6 @@ class Runtime:
         if not asynchronous:
             done.current_stream_wait()
         return result, EventOverlap(done if asynchronous else None)
-
-    def _take_turn(self, stream: torch.cuda.Stream) -> None:
-        """The exchange orders eager calls across streams by itself, but not captured ones."""
-        last, self._last_stream = self._last_stream, stream
-        if last is not None and last != stream and torch.cuda.is_current_stream_capturing():
-            with torch.cuda.stream(last):
-                captured = torch.cuda.is_current_stream_capturing()
-            if captured:
-                stream.wait_stream(last)
 
 
 def alive(runtime: Runtime | None) -> Runtime:

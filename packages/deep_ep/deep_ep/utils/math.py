@@ -35,7 +35,7 @@ def hash_tensor(t: torch.Tensor) -> int:
 
 def calc_diff(x: torch.Tensor, y: torch.Tensor) -> float:
     """0 for equal tensors, growing with the squared error. Both are shifted by 1 so that zeros compare."""
-    u, v = torch.broadcast_tensors(x.double() + 1, y.double() + 1)
+    u, v = x.double() + 1, y.double() + 1
     return float((u - v).square().sum() / (u.square() + v.square()).sum())
 
 
@@ -43,7 +43,7 @@ def per_token_cast_to_fp8(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """E4M3 rows, and an FP32 scale for each 128 channels. The last group may be shorter."""
     hidden = x.shape[1]
     magnitudes = torch.nn.functional.pad(x.float().abs(), (0, -hidden % _SCALE_GROUP))
-    largest = magnitudes.unflatten(1, (-1, _SCALE_GROUP)).amax(2).clamp_min(1e-4)
+    largest = torch.unflatten(magnitudes, 1, (-1, _SCALE_GROUP)).amax(2).clamp_min(1e-4)
     # `number / tensor` multiplies by a reciprocal, which rounds twice.
     gain = torch.full_like(largest, _E4M3_MAX) / largest
     data = (x.float() * _per_channel(gain, hidden)).clamp(-_E4M3_MAX, _E4M3_MAX)

@@ -22,14 +22,14 @@ def _stopwatch(fn: Callable[[], object]) -> Callable[[], float]:
         seconds = time.perf_counter() - started
         return lambda: seconds
 
-    start, end = torch.Event("cuda", enable_timing=True), torch.Event("cuda", enable_timing=True)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
     start.record()
     fn()
     end.record()
 
     def read() -> float:
         end.synchronize()
-        return start.elapsed_time(end) / 1e3
+        return float(start.elapsed_time(end)) / 1e3
 
     return read
 
