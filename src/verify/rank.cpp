@@ -42,7 +42,7 @@ void Rank::quietly(const std::function<void()>& work) {
 
 void Rank::with_exchange(Options options, const std::function<void(Exchange&)>& body) {
   options.device = queue_->device();
-  if (options.timeout.count() == 0) options.timeout = on_gpu() ? kGpuTimeout : kCpuTimeout;
+  if (std::getenv("MOEFERRY_TIMEOUT") == nullptr) options.timeout = on_gpu() ? kGpuTimeout : kCpuTimeout;
   std::optional<Exchange> exchange;
   quietly([&] { exchange.emplace(seat_.group, options); });
   body(*exchange);

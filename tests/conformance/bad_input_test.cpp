@@ -133,7 +133,7 @@ CONFORMANCE_CASE(BadCombineArguments) {
          a.handle = &foreign;
        }},
       {{"x", "uint8"}, [](auto& a) { a.x.dtype = a.out.dtype = DType::kUInt8; }},
-      {{"x", "shape"}, [](auto& a) { --a.x.rows; }},
+      {{"x", "rows"}, [](auto& a) { --a.x.rows; }},
       {{"out", "3", "4"}, [](auto& a) { a.out.rows = 3; }},
       {{"out", "255", "256"}, [](auto& a) { a.out.cols = 255; }},
       {{"out", "float16"}, [](auto& a) { a.out.dtype = DType::kFloat16; }},
@@ -155,6 +155,26 @@ CONFORMANCE_CASE(BadCombineArguments) {
               "a failed combine must fill its output with NaN");
     }
   });
+}
+
+// Rank 0 has few tokens, so its start goes ahead. It must not disturb the call that rank 1 is still in.
+CONFORMANCE_CASE(SplitCombineTooLargeOnOneRank) {
+  rank.with_exchange({.num_experts = 8, .hidden = 256, .top_k = 2, .max_tokens = 600, .split_tokens = 4},
+                     [&](Exchange& exchange) {
+                       RoundTrip trip(rank, exchange, {.tokens = {4, 600}});
+                       RoundTrip other(rank, exchange, {.seed = 2, .tokens = {4, 600}});
+                       trip.dispatch();
+                       other.dispatch();
+                       CombineArgs args = other.combine_args();
+                       args.options.split = true;
+                       for (int round = 0; round < 5; ++round) {
+                         trip.combine();
+                         require_refusal(rank, exchange, {"600", "split_tokens"}, [&] {
+                           exchange.finish(exchange.combine(args), args.options.stream);
+                         });
+                         trip.check_combine();
+                       }
+                     });
 }
 
 CONFORMANCE_CASE(CallsThatTheArenaCannotHold) {

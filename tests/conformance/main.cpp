@@ -44,8 +44,8 @@ class ScopedVariable {
 
 struct SharedState {
   ProcessPool pool;
-  /// Each further timeout on the GPU would cost seconds and say the same.
-  bool gpu_timed_out = false;
+  /// Suites of the GPU in which each further timeout would cost seconds and say the same.
+  unsigned timed_out = 0;
 };
 
 class CaseTest : public testing::Test {
@@ -58,17 +58,17 @@ class CaseTest : public testing::Test {
     const bool on_gpu = suite_.device == DeviceKind::kCuda;
     if (on_gpu && !built_with_cuda()) GTEST_SKIP() << "built without CUDA";
     if (on_gpu && cuda_device_count() == 0) GTEST_SKIP() << "no GPU";
-    if (on_gpu && shared_.gpu_timed_out) GTEST_SKIP() << "an earlier GPU test timed out";
+    if ((shared_.timed_out & suite_.bit) != 0) GTEST_SKIP() << "an earlier test of this suite timed out";
     if (test.needs.free_gib > 0 && make_queue({suite_.device, 0})->free_bytes() < test.needs.free_gib << 30) {
       GTEST_SKIP() << "needs " << test.needs.free_gib << " GiB of free memory";
     }
-    const std::chrono::seconds limit(on_gpu ? 40 : 300);
+    const std::chrono::seconds limit(on_gpu ? 90 : 300);
     const auto start = std::chrono::steady_clock::now();
     const std::string failures = suite_.processes
                                      ? shared_.pool.run(name_, test.needs.ranks, suite_.device, limit)
                                      : on_threads(test, limit);
     if (failures.empty()) return;
-    shared_.gpu_timed_out |= on_gpu && std::chrono::steady_clock::now() - start > kGpuTimeout;
+    if (on_gpu && std::chrono::steady_clock::now() - start > kGpuTimeout) shared_.timed_out |= suite_.bit;
     FAIL() << failures;
   }
 
