@@ -3,6 +3,8 @@
 import importlib
 import itertools
 import math
+import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import deep_ep
@@ -12,7 +14,7 @@ import torch.distributed as dist
 from contract_batch import Batch, same_bits
 from deep_ep.utils import gate, refs, testing
 from deep_ep.utils import math as helpers
-from ranks import SIZE, on_ranks
+from ranks import SIZE, on_ranks, run_python
 
 import moeferry
 import moeferry.deep_ep
@@ -153,3 +155,14 @@ def test_timers_run_the_function_and_can_be_divided_by():
     assert len(calls) == 5 and 0 <= least <= mean <= most
     (times,) = testing.bench_kineto(lambda: None, ["absent"], 1, flush_l2=False, num_kernels_per_period=2)
     assert len(times) == 2 and all(map(math.isnan, times))
+
+
+def test_init_dist_without_a_gpu(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(deep_ep.__file__).parents[1]), prepend=os.pathsep)
+    for name, value in {"CUDA_VISIBLE_DEVICES": "", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"}.items():
+        monkeypatch.setenv(name, value)
+    script = (
+        "import torch; from deep_ep.utils.envs import *; rank, size, group = init_dist(0, 1, seed=7);"
+        "dist_print(f'{rank} {size} {group.name()} {torch.initial_seed()} {torch.ones(1).dtype}')"
+    )
+    assert run_python("-c", script).stdout.endswith("0 1 gloo 7 torch.bfloat16\n")
