@@ -6,7 +6,8 @@ namespace moeferry::python {
 
 std::unique_ptr<BoundExchange> BoundExchange::open(const Group& group, Options options) {
   auto interruption = std::make_shared<std::exception_ptr>();
-  const auto main_thread = nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+  const auto main_thread =
+      nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
   options.interrupted = [interruption, main_thread] {
     // Python runs signal handlers only there, so other threads need not fight for the GIL.
     if (PyThread_get_thread_ident() != main_thread) return false;
@@ -70,7 +71,8 @@ nb::object BoundExchange::combine_buffer(const Framework& framework, nb::handle 
   CallArrays arrays(framework, device_, nullptr);
   Matrix dispatched = arrays.borrow("got.x", x, Form::kRowsOrSlabs);
   if (!is_lent(framework, x, dispatched)) {
-    throw InvalidArgument("got.x is not in this exchange's arena; dispatch with zero_copy=True", {core_->rank()});
+    throw InvalidArgument("got.x is not in this exchange's arena; dispatch with zero_copy=True",
+                          {core_->rank()});
   }
   return lend(framework, waiting([&] {
                 return core_->combine_buffer(dispatched, static_cast<DType>(dtype), hidden,
@@ -83,7 +85,8 @@ void BoundExchange::copy_mask(const Framework& framework, nb::handle out, std::u
   const Memory words = arrays.borrow_words("out", out, core_->size());
   std::vector<nb::object> kept;
   if (framework.describe("out", out, kept).read_only) throw InvalidArgument("out is read-only");
-  waiting([&] { core_->copy_mask(static_cast<std::int32_t*>(words.get()), reinterpret_cast<Stream>(stream)); });
+  waiting(
+      [&] { core_->copy_mask(static_cast<std::int32_t*>(words.get()), reinterpret_cast<Stream>(stream)); });
 }
 
 }  // namespace moeferry::python

@@ -44,7 +44,8 @@ class BoundExchange {
 
   // The tuples of options are those that moeferry._exchange builds.
   nb::tuple dispatch(const Framework& framework, nb::handle x, nb::handle topk_idx, nb::handle topk_weights,
-                     nb::handle scales, nb::handle handle, const nb::tuple& sizing, const nb::tuple& delivery);
+                     nb::handle scales, nb::handle handle, const nb::tuple& sizing,
+                     const nb::tuple& delivery);
   nb::object combine(const Framework& framework, nb::handle x, nb::handle handle, nb::handle out,
                      nb::handle bias, nb::handle topk_weights, const nb::tuple& options);
   nb::object combine_buffer(const Framework& framework, nb::handle x, int dtype, std::int64_t hidden,
@@ -54,7 +55,8 @@ class BoundExchange {
   void finish(Ticket ticket, std::uintptr_t stream);
   Ticket last_ticket() const { return unfinished_.empty() ? 0 : unfinished_.back().first; }
 
-  std::unique_ptr<BoundExchange> shrink(const std::function<std::vector<int>(const std::vector<int>&)>& place);
+  std::unique_ptr<BoundExchange> shrink(
+      const std::function<std::vector<int>(const std::vector<int>&)>& place);
   /// Frees the recycled blocks, for when the exchange ends.
   void drop_pool() { pool_.reset(); }
 

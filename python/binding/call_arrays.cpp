@@ -12,7 +12,8 @@ std::optional<Matrix> as_matrix(const Description& array) {
   for (int axis = last - 1; axis >= 0; --axis) {
     if (matrix.rows == 1) {
       matrix.row_stride = array.strides[axis];
-    } else if (matrix.rows > 0 && array.shape[axis] > 1 && array.strides[axis] != matrix.rows * matrix.row_stride) {
+    } else if (matrix.rows > 0 && array.shape[axis] > 1 &&
+               array.strides[axis] != matrix.rows * matrix.row_stride) {
       return std::nullopt;
     }
     matrix.rows *= array.shape[axis];
@@ -25,7 +26,8 @@ std::optional<Matrix> as_matrix(const Description& array) {
 
 bool usable(const Matrix& matrix, Form form) {
   if (matrix.row_stride < 0 || matrix.col_stride < 0) return false;
-  return matrix.col_stride == 1 || form == Form::kAnyStrides || (form == Form::kScales && size_of(matrix.dtype) == 4);
+  return matrix.col_stride == 1 || form == Form::kAnyStrides ||
+         (form == Form::kScales && size_of(matrix.dtype) == 4);
 }
 
 }  // namespace
@@ -41,7 +43,8 @@ Matrix CallArrays::borrow(const char* name, nb::handle array, Form form) {
                                other_ndim == 2 ? "" : text(" or ", other_ndim)));
   }
   std::optional<Matrix> matrix = as_matrix(described);
-  if (matrix && !matrix->given()) throw InvalidArgument(text(name, " has 0 columns; it must have at least 1"));
+  if (matrix && !matrix->given())
+    throw InvalidArgument(text(name, " has 0 columns; it must have at least 1"));
   if (form == Form::kWritable) {
     if (described.read_only) throw InvalidArgument(text(name, " is read-only"));
     if (!usable(*matrix, form) || matrix->row_stride < matrix->cols) {
@@ -61,8 +64,8 @@ Memory CallArrays::borrow_words(const char* name, nb::handle array, std::int64_t
   const bool dense = described.ndim == 1 && (described.strides[0] == 1 || described.shape[0] <= 1);
   if (!dense || described.dtype != DType::kInt32 || described.shape[0] < words) {
     throw InvalidArgument(text(name, " is ", described.dtype, " with shape ",
-                               nb::str(array.attr("shape")).c_str(), "; it must be a contiguous int32 vector of ",
-                               words, " or more"));
+                               str_of(nb::getattr(array, "shape", nb::none())),
+                               "; it must be a contiguous int32 vector of ", words, " or more"));
   }
   if (described.device != device_) {
     throw InvalidArgument(text(name, " is on ", described.device, "; the exchange is on ", device_));
@@ -87,7 +90,8 @@ Memory CallArrays::allocate(Output output, DType dtype, std::int64_t rows, std::
   nb::handle& array = outputs_[static_cast<std::size_t>(output)];
   if (pool_ && framework_.recycles() && output == Output::kRows && bytes >= BlockPool::kMinBytes) {
     const Memory block = pool_->take(bytes);
-    array = kept_.emplace_back(framework_.view({Matrix::dense(block.get(), dtype, device_, rows, cols), block}));
+    array =
+        kept_.emplace_back(framework_.view({Matrix::dense(block.get(), dtype, device_, rows, cols), block}));
     return unowned(block.get());
   }
   array = kept_.emplace_back(framework_.make(output, dtype, rows, cols));

@@ -17,7 +17,8 @@ void read_sizing(const nb::tuple& sizing, DispatchArgs& args) {
 void read_delivery(const nb::tuple& delivery, DispatchArgs& args) {
   args.zero_padding = to_bool("zero_padding", delivery[0]);
   if (const nb::handle quantize = delivery[1]; !quantize.is_none()) {
-    args.quantize = static_cast<Quantize>(1 + to_choice("quantize", quantize, {"fp8", "fp8_power_of_two", "fp8_ue8m0"}));
+    args.quantize =
+        static_cast<Quantize>(1 + to_choice("quantize", quantize, {"fp8", "fp8_power_of_two", "fp8_ue8m0"}));
   }
   args.column_major_scales = to_bool("column_major_scales", delivery[2]);
   args.options.num_sms = to_integer<int>("num_sms", delivery[3]);
@@ -41,7 +42,8 @@ void read_bias(nb::handle bias, CallArrays& arrays, CombineArgs& args) {
   if (bias.is_none()) return;
   const bool several = nb::isinstance<nb::tuple>(bias) || nb::isinstance<nb::list>(bias);
   const std::size_t count = several ? nb::len(bias) : 1;
-  if (count > std::size(args.bias)) throw InvalidArgument(text("bias has ", count, " arrays; the limit is 2"));
+  if (count > std::size(args.bias))
+    throw InvalidArgument(text("bias has ", count, " arrays; the limit is 2"));
   for (std::size_t i = 0; i < count; ++i) {
     Matrix& matrix = args.bias[i];
     matrix = arrays.borrow("bias", several ? nb::object(bias[i]) : nb::borrow(bias), Form::kRowsOrRow);
@@ -104,7 +106,8 @@ nb::tuple BoundExchange::dispatch(const Framework& framework, nb::handle x, nb::
   if (args.zero_copy) {
     rows = lend(framework, got.x);
     if (got.scales.given()) {
-      got_scales = framework.view(as_allocated(got.scales, args.column_major_scales && args.layout != Layout::kSlab));
+      got_scales =
+          framework.view(as_allocated(got.scales, args.column_major_scales && args.layout != Layout::kSlab));
     }
   }
   nb::object host_counts = nb::none();
@@ -114,10 +117,11 @@ nb::tuple BoundExchange::dispatch(const Framework& framework, nb::handle x, nb::
     host_counts = std::move(counts);
   }
   const bool repeat = args.handle != nullptr;
-  nb::tuple result = nb::make_tuple(rows, got_scales, arrays.output(Output::kTopkIdx), arrays.output(Output::kRowWeights),
-                                    host_counts, from_shape(repeat ? repeated.shape : got.handle.shape),
-                                    repeat ? handle.attr("sent") : arrays.output(Output::kSent),
-                                    repeat ? handle.attr("received") : arrays.output(Output::kReceived));
+  nb::tuple result =
+      nb::make_tuple(rows, got_scales, arrays.output(Output::kTopkIdx), arrays.output(Output::kRowWeights),
+                     host_counts, from_shape(repeat ? repeated.shape : got.handle.shape),
+                     repeat ? handle.attr("sent") : arrays.output(Output::kSent),
+                     repeat ? handle.attr("received") : arrays.output(Output::kReceived));
   remember(got.ticket, arrays);
   return result;
 }

@@ -11,7 +11,8 @@ namespace {
 const DLPackExchangeAPI* open_exchange_api(nb::handle capsule) {
   constexpr const char* kName = "dlpack_exchange_api";
   if (PyCapsule_IsValid(capsule.ptr(), kName) == 0) return nullptr;
-  const auto* header = static_cast<const DLPackExchangeAPIHeader*>(PyCapsule_GetPointer(capsule.ptr(), kName));
+  const auto* header =
+      static_cast<const DLPackExchangeAPIHeader*>(PyCapsule_GetPointer(capsule.ptr(), kName));
   while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
   const auto* api = reinterpret_cast<const DLPackExchangeAPI*>(header);
   return api != nullptr && api->dltensor_from_py_object_no_sync != nullptr ? api : nullptr;
@@ -32,14 +33,14 @@ const DLTensor& peek(nb::handle capsule, bool& read_only) {
 
 Description read(const char* name, nb::handle array, const DLTensor& tensor, std::optional<DType> dtype) {
   const std::optional<Device> device = from_dlpack(tensor.device);
-  const auto attribute = [&](const char* key) { return nb::str(nb::getattr(array, key, nb::none())); };
+  const auto attribute = [&](const char* key) { return str_of(nb::getattr(array, key, nb::none())); };
   if (!dtype) {
-    throw InvalidArgument(text(name, " has dtype ", attribute("dtype").c_str(),
+    throw InvalidArgument(text(name, " has dtype ", attribute("dtype"),
                                "; it must be bfloat16, float16, float32, an FP8 or FP4 type, uint8, int8, "
                                "int32 or int64"));
   }
   if (!device) {
-    throw InvalidArgument(text(name, " is on ", attribute("device").c_str(), "; it must be on cpu or cuda"));
+    throw InvalidArgument(text(name, " is on ", attribute("device"), "; it must be on cpu or cuda"));
   }
   Description result{static_cast<std::byte*>(tensor.data) + tensor.byte_offset, *dtype, *device, tensor.ndim};
   std::int64_t dense_stride = 1;
@@ -77,7 +78,8 @@ Framework::Framework(nb::object helper, nb::object exchange_api, nb::object empt
 
 Description Framework::describe(const char* name, nb::handle array, std::vector<nb::object>& kept) const {
   try {
-    if (api_ != nullptr && PyObject_TypeCheck(array.ptr(), reinterpret_cast<PyTypeObject*>(array_type_.ptr()))) {
+    if (api_ != nullptr &&
+        PyObject_TypeCheck(array.ptr(), reinterpret_cast<PyTypeObject*>(array_type_.ptr()))) {
       DLTensor tensor{};
       if (api_->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) throw nb::python_error();
       return read(name, array, tensor, from_dlpack(tensor.dtype));
@@ -86,14 +88,15 @@ Description Framework::describe(const char* name, nb::handle array, std::vector<
     bool read_only = false;
     const DLTensor& tensor = peek(kept.emplace_back(exported[0]), read_only);
     const nb::object code = exported[1];
-    Description result = read(name, array, tensor,
-                              code.is_none() ? from_dlpack(tensor.dtype) : static_cast<DType>(nb::cast<int>(code)));
+    Description result =
+        read(name, array, tensor,
+             code.is_none() ? from_dlpack(tensor.dtype) : static_cast<DType>(nb::cast<int>(code)));
     result.read_only = read_only || nb::cast<bool>(exported[2]);
     return result;
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     throw InvalidArgument(text(name, " is a ", nb::inst_name(array).c_str(),
-                               " that cannot be read as an array: ", nb::str(error.value()).c_str()));
+                               " that cannot be read as an array: ", str_of(error.value())));
   }
 }
 
@@ -115,8 +118,8 @@ nb::object Framework::make(Output output, DType dtype, std::int64_t rows, std::i
   const bool vector = output == Output::kSent || output == Output::kReceived || output == Output::kRowWeights;
   const nb::int_ first(rows);
   const nb::int_ last(vector ? rows * cols : cols);
-  const std::array<PyObject*, 4> arguments{first.ptr(), last.ptr(),
-                                           PyTuple_GET_ITEM(dtypes_.ptr(), static_cast<int>(dtype)), device_.ptr()};
+  const std::array<PyObject*, 4> arguments{
+      first.ptr(), last.ptr(), PyTuple_GET_ITEM(dtypes_.ptr(), static_cast<int>(dtype)), device_.ptr()};
   const nb::handle empty = output == Output::kSent ? empty_sent_ : empty_;
   PyObject* array =
       PyObject_Vectorcall(empty.ptr(), &arguments[vector ? 1 : 0], vector ? 1 : 2, keywords_.ptr());
@@ -133,8 +136,8 @@ nb::object Framework::view(const Array& array) const {
     const nb::capsule owner(memory.get(), [](void* held) noexcept { delete static_cast<Memory*>(held); });
     std::ignore = memory.release();
     nb::ndarray<nb::array_api, std::uint8_t> bytes(
-        array.data, {static_cast<std::size_t>(array.rows), static_cast<std::size_t>(array.cols * size)}, owner,
-        {array.row_stride * size, 1}, nb::dtype<std::uint8_t>(), device.device_type, device.device_id);
+        array.data, {static_cast<std::size_t>(array.rows), static_cast<std::size_t>(array.cols * size)},
+        owner, {array.row_stride * size, 1}, nb::dtype<std::uint8_t>(), device.device_type, device.device_id);
     return helper_.attr("view_bytes")(bytes.cast(), dtypes_[dtype]);
   }
 
@@ -144,7 +147,8 @@ nb::object Framework::view(const Array& array) const {
   managed.version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
   managed.manager_ctx = exported;
   managed.deleter = [](DLManagedTensorVersioned* self) { delete static_cast<Exported*>(self->manager_ctx); };
-  managed.dl_tensor = {array.data, device, 2, kDlpackTypes[dtype], exported->shape.data(), exported->strides.data()};
+  managed.dl_tensor = {
+      array.data, device, 2, kDlpackTypes[dtype], exported->shape.data(), exported->strides.data()};
   void* object = nullptr;
   if (api_->managed_tensor_to_py_object_no_sync(&managed, &object) != 0) throw nb::python_error();
   return nb::steal(static_cast<PyObject*>(object));

@@ -18,7 +18,8 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const nb::object type = nb::module_::import_("moeferry._errors").attr("BY_STATUS")[static_cast<int>(error.status())];
+    const nb::object type =
+        nb::module_::import_("moeferry._errors").attr("BY_STATUS")[static_cast<int>(error.status())];
     const char* message = error.what();
     const nb::object decoded = nb::steal(PyUnicode_DecodeUTF8(message, std::strlen(message), "replace"));
     PyErr_SetObject(type.ptr(), type(decoded, error.ranks()).ptr());
@@ -30,7 +31,8 @@ Group::AllGather wrap_all_gather(std::function<nb::bytes(nb::bytes)> all_gather)
     const nb::gil_scoped_acquire gil;
     const nb::bytes gathered = all_gather(nb::bytes(mine.data(), mine.size()));
     if (gathered.size() != all.size()) {
-      throw InvalidArgument(text("all_gather returned ", gathered.size(), " bytes in all; it must return ", all.size()));
+      throw InvalidArgument(
+          text("all_gather returned ", gathered.size(), " bytes in all; it must return ", all.size()));
     }
     std::memcpy(all.data(), gathered.data(), all.size());
   };
@@ -118,12 +120,14 @@ void bind_exchange(nb::module_& module) {
              self.waiting([&] { self.core().close(); });
            })
       .def("abort", [](Self& self) { abort_exchanges({&self}); })
-      .def("attach",
-           [](Self& self, std::uintptr_t resource, std::function<void()> finalize) {
-             self.waiting([&] { self.core().attach(reinterpret_cast<void*>(resource), std::move(finalize)); });
-           })
+      .def(
+          "attach",
+          [](Self& self, std::uintptr_t resource, std::function<void()> finalize) {
+            self.waiting([&] { self.core().attach(reinterpret_cast<void*>(resource), std::move(finalize)); });
+          })
       .def("shrink", &Self::shrink, any)
-      .def("experts_of", [](Self& self, int rank, int experts) { return self.core().experts_of(rank, experts); })
+      .def("experts_of",
+           [](Self& self, int rank, int experts) { return self.core().experts_of(rank, experts); })
       .def_prop_ro("last_ticket", &Self::last_ticket)
       .def_prop_ro("rank", [](Self& self) { return self.core().rank(); })
       .def_prop_ro("size", [](Self& self) { return self.core().size(); })

@@ -17,6 +17,8 @@ namespace moeferry::python {
 
 namespace nb = nanobind;
 
+inline std::string str_of(nb::handle value) { return nb::str(value).c_str(); }
+
 [[noreturn]] void refuse_value(const char* name, nb::handle value, const std::string& wanted);
 
 template <typename Integer>

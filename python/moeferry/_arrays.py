@@ -1,7 +1,6 @@
 """Calls on NumPy arrays, and the base of those on tensors."""
 
 import importlib
-import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -30,9 +29,14 @@ class Arrays:
         if device != "cpu":
             raise InvalidArgument(f"is a NumPy array, but the exchange is on {device}")
         # NumPy itself has no BF16 or FP8. Without ml_dtypes, such results are their bits.
-        extra = importlib.import_module("ml_dtypes") if importlib.util.find_spec("ml_dtypes") else None
+        try:
+            extra = importlib.import_module("ml_dtypes")
+        except ImportError:
+            extra = None
         bits = {"bfloat16": np.uint16}
-        dtypes = tuple(getattr(np, name, None) or getattr(extra, name, bits.get(name, np.uint8)) for name in DTYPES)
+        dtypes = tuple(
+            getattr(np, name, None) or getattr(extra, name, bits.get(name, np.uint8)) for name in DTYPES
+        )
         self.native = _native.Framework(type(self), None, _empty, _empty, dtypes, device, recycle=True)
 
     def dispatch(
@@ -47,7 +51,9 @@ class Arrays:
         delivery: Packed,
     ) -> Dispatched:
         got = Dispatched(
-            *exchange._native.dispatch(self.native, x, topk_idx, topk_weights, scales, handle, sizing, delivery)
+            *exchange._native.dispatch(
+                self.native, x, topk_idx, topk_weights, scales, handle, sizing, delivery
+            )
         )
         if handle is not None:
             got._anchor, got._weights = handle._anchor, handle._weights
@@ -124,7 +130,8 @@ def arrange(got: Dispatched, *, rank_layout: bool, column_major_scales: bool) ->
 def arrays_for(array: Any, device: str) -> Arrays:
     if isinstance(array, np.ndarray):
         return Arrays(device)
-    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
         from moeferry._torch.tensors import Tensors
 
         return Tensors(device)

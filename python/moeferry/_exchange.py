@@ -84,7 +84,9 @@ class Exchange(Lifecycle):
         delivery = (zero_padding, quantize, column_major_scales, num_sms, zero_copy, False)
         call = self._arrays_for(x).dispatch
         if stream is not None:
-            return self._on_stream(stream, call, self, x, topk_idx, topk_weights, scales, handle, sizing, delivery)
+            return self._on_stream(
+                stream, call, self, x, topk_idx, topk_weights, scales, handle, sizing, delivery
+            )
         return call(self, x, topk_idx, topk_weights, scales, handle, sizing, delivery)
 
     def combine(
@@ -187,7 +189,9 @@ class Exchange(Lifecycle):
             dtype = x.dtype if x.dtype.itemsize > 1 else "bfloat16"
         hidden = x.shape[-1] if hidden is None else hidden
         framework = self._arrays_for(x).native
-        buffer = self._native.combine_buffer(framework, x, dtype_code(dtype), hidden, self._stream_address(stream))
+        buffer = self._native.combine_buffer(
+            framework, x, dtype_code(dtype), hidden, self._stream_address(stream)
+        )
         return buffer if len(x.shape) == 2 else buffer.reshape(*x.shape[:2], hidden)
 
     def plan_shape(

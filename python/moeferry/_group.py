@@ -34,7 +34,9 @@ class Group:
         size = dist.get_world_size(process_group)
 
         def all_gather(mine: bytes) -> list[bytes]:
-            device_types = [entry.split(":")[0] for entry in dist.get_backend_config(process_group).split(",")]
+            device_types = [
+                entry.split(":")[0] for entry in dist.get_backend_config(process_group).split(",")
+            ]
             device = "cpu" if "cpu" in device_types else device_types[0]
             sent = torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(device)
             parts = [torch.empty_like(sent) for _ in range(size)]

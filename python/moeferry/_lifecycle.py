@@ -27,7 +27,9 @@ _serial_numbers = itertools.count()
 
 class Stats(NamedTuple):
     calls: int
-    tokens_per_expert: list[int]  #: Rows received by each expert id, repeats aside; 0 for other ranks' experts.
+    tokens_per_expert: list[
+        int
+    ]  #: Rows received by each expert id, repeats aside; 0 for other ranks' experts.
     wait_seconds: list[float]  #: Time spent waiting for each rank to enter a call.
 
 
@@ -119,7 +121,7 @@ class Lifecycle:
         self._key = f"{_native.version()}{shapes}{next(_serial_numbers)}"
         self._pid = os.getpid()
         self._by_type: dict[type, Arrays] = {}
-        if "torch" in sys.modules:
+        if sys.modules.get("torch") is not None:
             # A compiled region cannot do this set-up itself.
             from moeferry._torch.tensors import Tensors
 
@@ -197,7 +199,7 @@ class Lifecycle:
         return arrays
 
     def _current_stream(self) -> int:
-        if self.device == "cpu" or "torch" not in sys.modules:
+        if self.device == "cpu" or sys.modules.get("torch") is None:
             return 0
         return int(sys.modules["torch"].cuda.current_stream(self.device).cuda_stream)
 
@@ -223,7 +225,9 @@ def _make_options(*, dtype: Any = "bfloat16", device: Any = "cpu", **values: Any
         try:
             setattr(options, name, [int(rank) for rank in value] if name == "placement" else value)
         except (TypeError, ValueError, AttributeError):
-            raise InvalidArgument(f"{name} is {value!r}, which is of the wrong type or out of range") from None
+            raise InvalidArgument(
+                f"{name} is {value!r}, which is of the wrong type or out of range"
+            ) from None
     return options
 
 

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moeferry._handle import encode_shape
-from moeferry._torch import ops
+from moeferry._torch import ops, ordering
 
 
 class _Route:
@@ -30,15 +29,11 @@ class _Route:
 
     def sum_home(self, rows: Tensor, layout: str | None) -> Tensor:
         """The transpose of ``send_out``."""
-        sent, received, fields = self._handle
-        by_expert = "rank" not in (layout, self.shape.layout)
-        if by_expert:
+        if "rank" not in (layout, self.shape.layout):
             # Slots that name the same expert share a row, and combine adds it once for each.
-            shares = self.rows_to_slots(self.slots_per_row()).clamp(min=1).reciprocal()
-            received = ops.replace_weights(received, fields, shares)
-            fields = encode_shape(self.shape._replace(has_weights=True))[1:]
-        options = (layout, self._key, by_expert, "per_rank", False, self._num_sms, False)
-        tokens: Tensor = ops.combine(rows, None, None, None, None, None, sent, received, fields, *options)
+            rows = rows / self.slots_per_row().clamp(min=1).to(rows.dtype)[:, None]
+        options = (layout, self._key, False, "per_rank", False, self._num_sms, False)
+        tokens: Tensor = ops.combine(rows, None, None, None, None, None, *self._handle, *options)
         return tokens
 
     def slot_part(self, name: str) -> Tensor:
@@ -74,13 +69,14 @@ class _Route:
 def _remember(ctx: Any, fields: Any, key: str, num_sms: int, layout: str | None) -> None:
     ctx.fields, ctx.key, ctx.num_sms, ctx.layout = list(fields), key, num_sms, layout
     ctx.set_materialize_grads(False)
+    ordering.forbid_recomputation()
 
 
 def _or_zeros(grad: Tensor | None, like: tuple[Any, torch.dtype], device: torch.device) -> Tensor:
     return torch.zeros(like[0], dtype=like[1], device=device) if grad is None else grad
 
 
-def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     x, _, topk_weights, _, layout, _, _, key, *_, num_sms, _ = inputs
     rows, scales, local_idx, weights, counts, shape, sent, received, _ = output
     _remember(ctx, shape.shape[1:], key, num_sms, layout)
@@ -92,7 +88,7 @@ def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
     ctx.mark_non_differentiable(*constant)
 
 
-def _dispatch_backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+def _dispatch_backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
     sent, received = ctx.saved_tensors
     route = _Route(ctx, sent, received)
     grad_x = grad_weights = None
@@ -107,7 +103,7 @@ def _dispatch_backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, 
     return grad_x, None, grad_weights, *[None] * 10
 
 
-def _save_redispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _save_redispatch(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     _, _, sent, received, fields, layout, key, *_, num_sms, _ = inputs
     _remember(ctx, fields, key, num_sms, layout)
     ctx.save_for_backward(sent, received)
@@ -115,15 +111,19 @@ def _save_redispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ..
     ctx.mark_non_differentiable(output[1])
 
 
-def _redispatch_backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+def _redispatch_backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
     sent, received = ctx.saved_tensors
     if not ctx.needs_input_grad[0]:
         return (None,) * 12
-    return _Route(ctx, sent, received).sum_home(_or_zeros(grads[0], ctx.rows, sent.device), ctx.layout), *[None] * 11
+    return _Route(ctx, sent, received).sum_home(_or_zeros(grads[0], ctx.rows, sent.device), ctx.layout), *[
+        None
+    ] * 11
 
 
 def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, row_weights, topk_weights, bias, second_bias, _, sent, received, fields, layout, key, weighted = inputs[:12]
+    x, row_weights, topk_weights, bias, second_bias, _, sent, received, fields, layout, key, weighted = (
+        inputs[:12]
+    )
     _remember(ctx, fields, key, inputs[14], layout)
     shape = ops.shape_of(fields)
     ctx.by_expert = "rank" not in (layout, shape.layout)

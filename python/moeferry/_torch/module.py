@@ -35,16 +35,22 @@ class ExpertParallel(nn.Module):
             self.experts = nn.ModuleList(experts)
             unsupported = sorted(set(dispatch_options) - {"num_experts", "max_tokens", "num_sms"})
             if unsupported:
-                raise InvalidArgument(f"{unsupported} need experts that take the whole Dispatched, not a list")
+                raise InvalidArgument(
+                    f"{unsupported} need experts that take the whole Dispatched, not a list"
+                )
             local = exchange.experts_of(exchange.rank, dispatch_options.get("num_experts", 0))
             if len(self.experts) != len(local):
-                raise InvalidArgument(f"experts has {len(self.experts)} modules; this rank holds {len(local)}")
+                raise InvalidArgument(
+                    f"experts has {len(self.experts)} modules; this rank holds {len(local)}"
+                )
 
     def forward(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> Tensor:
         """Takes [..., hidden] tokens and the router's [..., top_k] choice, and returns the weighted sums."""
         tokens, ids, weights = (each.flatten(0, -2) for each in (x, topk_idx, topk_weights))
         got = self.exchange.dispatch(tokens, ids, weights.float(), **self.dispatch_options)
-        out: Tensor = self.exchange.combine(self._run_experts(got), got, num_sms=self.dispatch_options.get("num_sms", 0))
+        out: Tensor = self.exchange.combine(
+            self._run_experts(got), got, num_sms=self.dispatch_options.get("num_sms", 0)
+        )
         return out.unflatten(0, x.shape[:-1])
 
     def _run_experts(self, got: Dispatched) -> Any:

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from moeferry._arrays import Packed, arrange
 from moeferry._handle import Dispatched, Handle
-from moeferry._torch import gradients, ops
+from moeferry._torch import gradients, ops, ordering, shapes
 
 if TYPE_CHECKING:
     from moeferry._lifecycle import Lifecycle
 
+shapes.register()
 gradients.register()
+ordering.register_effects(ops.dispatch, ops.redispatch, ops.combine)
 
 
 def any_needs_grad(bias: Any, topk_weights: Any) -> bool:
@@ -40,7 +42,7 @@ def dispatch(
 ) -> Dispatched:
     layout, num_experts, alignment, max_tokens, capacity, host_wait = sizing
     zero_padding, quantize, column_major_scales, num_sms = delivery[:4]
-    _check_tensors(exchange, topk_idx=topk_idx, topk_weights=topk_weights, scales=scales)
+    _check_tensors(exchange, x=x, topk_idx=topk_idx, topk_weights=topk_weights, scales=scales)
     _check_names(exchange, layout=layout, quantize=quantize)
     _check_integers(
         exchange,
@@ -60,7 +62,9 @@ def dispatch(
             exchange.reject("topk_idx and topk_weights must be None when a handle is given")
         routing = _routing(exchange, handle)
         rows, got_scales, anchor = ops.redispatch(x, scales, *routing, layout, *common)
-        got = Dispatched(rows, got_scales if has_scales else None, None, None, None, handle._fields, *routing[:2])
+        got = Dispatched(
+            rows, got_scales if has_scales else None, None, None, None, handle._fields, *routing[:2]
+        )
         got._anchor = anchor if training else handle._anchor
         got._weights = handle._weights
     else:
@@ -88,14 +92,20 @@ def dispatch(
 
 
 def combine(
-    exchange: "Lifecycle", x: Tensor, handle: Handle, bias: Any, topk_weights: Any, options: Packed, training: bool
+    exchange: "Lifecycle",
+    x: Tensor,
+    handle: Handle,
+    bias: Any,
+    topk_weights: Any,
+    options: Packed,
+    training: bool,
 ) -> Tensor:
     layout, weighted, reduction, fp8_wire, num_sms, zero_copy = options[:6]
     biases = _as_sequence(bias)
     if len(biases) > 2:
         exchange.reject(f"bias has {len(biases)} arrays; the limit is 2")
     first, second = (*biases, None, None)[:2]
-    _check_tensors(exchange, bias=first, second_bias=second, topk_weights=topk_weights)
+    _check_tensors(exchange, x=x, bias=first, second_bias=second, topk_weights=topk_weights)
     _check_names(exchange, layout=layout, reduction=reduction)
     _check_integers(exchange, num_sms=num_sms)
     routing = _routing(exchange, handle)
@@ -126,7 +136,9 @@ def _routing(exchange: "Lifecycle", handle: Any) -> tuple[Tensor, Tensor, list[i
     if not isinstance(handle, Handle):
         exchange.reject(f"handle is a {type(handle).__name__}; it must be a moeferry.Handle")
     if handle._fields[0] != exchange.id:
-        exchange.reject(f"handle is from another exchange ({handle._fields[0]}); this one is {exchange.id}")
+        exchange.reject(
+            f"the handle comes from exchange {handle._fields[0]}, but this is exchange {exchange.id}"
+        )
     _check_tensors(exchange, sent=handle.sent, received=handle.received)
     return handle.sent, handle.received, list(handle._fields[1:])
 
@@ -136,8 +148,12 @@ def _routing(exchange: "Lifecycle", handle: Any) -> tuple[Tensor, Tensor, list[i
 
 def _check_tensors(exchange: "Lifecycle", **values: Any) -> None:
     for name, value in values.items():
-        if value is not None and not isinstance(value, Tensor):
+        if value is None:
+            continue
+        if not isinstance(value, Tensor):
             exchange.reject(f"{name} is a {type(value).__name__}; it must be a torch.Tensor")
+        if value.is_meta:
+            exchange.reject(f"{name} is on meta, but the exchange is on {exchange.device}")
 
 
 def _check_names(exchange: "Lifecycle", **values: Any) -> None:

@@ -71,12 +71,16 @@ class Tensors(Arrays):
         training = is_grad_enabled() and (
             x.requires_grad
             or getattr(handle, "_anchor", None) is not None
-            or ((bias is not None or topk_weights is not None) and recorded.any_needs_grad(bias, topk_weights))
+            or (
+                (bias is not None or topk_weights is not None) and recorded.any_needs_grad(bias, topk_weights)
+            )
         )
         if training or is_compiling() or type(x) not in self.plain_types:
             zero_copy, split = options[5:]
             if training and (zero_copy or split or out is not None):
-                what = "a zero-copy combine" if zero_copy else "start_combine" if split else "combine with out="
+                what = (
+                    "a zero-copy combine" if zero_copy else "start_combine" if split else "combine with out="
+                )
                 recorded.refuse_gradient(exchange, what)
             if not (zero_copy or split):
                 result = recorded.combine(exchange, x, handle, bias, topk_weights, options, training)
