@@ -139,7 +139,10 @@ double microseconds(const std::vector<Timings>& ranks, std::vector<double> Timin
 void measure(Row& row, const RoutingTable& routing, const Machine& machine, int samples) {
   const verify::Reference reference(scenario_for(row, routing), row.shape.ranks);
   count_traffic(row, reference);
-  const Stopwatch stopwatch{samples, row.shape.tokens <= kLargestSmallBatch ? 20 : 4, row.timing == "graph"};
+  // Starting and ending a sample costs some 25 microseconds, which must vanish beside its calls.
+  const bool graph = row.timing == "graph";
+  const int calls = row.shape.tokens > kLargestSmallBatch ? 4 : graph ? 200 : 20;
+  const Stopwatch stopwatch{samples, calls, graph};
   std::vector<Timings> timings(row.shape.ranks);
   FloorPeers peers;
   row.failure = verify::run_on_threads(row.shape.ranks, machine.device, [&](verify::Rank& rank) {

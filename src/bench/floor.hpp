@@ -15,12 +15,6 @@ inline constexpr int kFloorMaxRanks = 32;
 inline constexpr int kFloorMaxBlocks = 256;
 inline constexpr std::uint64_t kFloorPatienceNs = 4'000'000'000;
 
-/// Where a token's row lies on one of its destinations. A negative rank ends a token's list.
-struct alignas(8) Stop {
-  std::int32_t rank;
-  std::int32_t row;
-};
-
 /// One rank's flags for one kind of call.
 struct FloorFlags {
   /// Signals from each rank, ever.
@@ -35,18 +29,23 @@ struct FloorCall {
   int ranks;
   int tokens;
   int stops_per_token;
-  const Stop* stops;
+  /// For each token, the address of its row on each destination, then nulls.
+  std::byte* const* stops;
   int row_bytes;       ///< A multiple of 16.
-  std::int64_t pitch;  ///< Between rows, here and on the peers.
+  std::int64_t pitch;  ///< Between rows.
   std::byte* local;    ///< A row per token: dispatch's input, or combine's output.
-  std::byte* remote[kFloorMaxRanks];
+  FloorFlags* own_flags;
   FloorFlags* flags[kFloorMaxRanks];
 };
 
 /// Where ranks, as threads, tell one another their addresses.
 struct FloorPeers {
-  FloorCall dispatch{};
-  FloorCall combine{};
+  struct Addresses {
+    std::byte* rows[kFloorMaxRanks];
+    FloorFlags* flags[kFloorMaxRanks];
+  };
+  Addresses dispatch{};
+  Addresses combine{};
 };
 
 void floor_dispatch_cpu(const FloorCall& call);
@@ -54,6 +53,7 @@ void floor_combine_cpu(const FloorCall& call);
 
 /// Lets the current GPU reach the first `devices`, and loads the kernels. Returns their shared memory.
 int prepare_floor_cuda(int devices);
+/// All ranks pass the same `blocks`.
 void floor_dispatch_cuda(const FloorCall& call, int blocks, int shared_bytes, Stream stream);
 void floor_combine_cuda(const FloorCall& call, int blocks, int shared_bytes, Stream stream);
 /// Keeps a stream busy, with one thread.

@@ -3,6 +3,7 @@
 #include <bit>
 #include <chrono>
 #include <cstring>
+#include <span>
 #include <thread>
 
 #include "bench/floor.hpp"
@@ -11,7 +12,7 @@ namespace moeferry::bench {
 namespace {
 
 void exchange_flags(const FloorCall& call) {
-  FloorFlags& mine = *call.flags[call.rank];
+  FloorFlags& mine = *call.own_flags;
   const std::uint32_t calls = ++mine.calls[0];
   for (int peer = 0; peer < call.ranks; ++peer) {
     std::atomic_ref(call.flags[peer]->arrived[call.rank]).store(calls, std::memory_order_release);
@@ -26,13 +27,9 @@ void exchange_flags(const FloorCall& call) {
   }
 }
 
-int find_rows(const FloorCall& call, std::int64_t token, std::byte** rows) {
-  const Stop* stops = call.stops + token * call.stops_per_token;
-  int count = 0;
-  for (; count < call.stops_per_token && stops[count].rank >= 0; ++count) {
-    rows[count] = call.remote[stops[count].rank] + stops[count].row * call.pitch;
-  }
-  return count;
+std::span<std::byte* const> stops_of(const FloorCall& call, std::int64_t token) {
+  std::byte* const* stops = call.stops + token * call.stops_per_token;
+  return {stops, std::find(stops, stops + call.stops_per_token, nullptr)};
 }
 
 // Sums BF16 values two to a word, in loops that the compiler vectorises.
@@ -79,21 +76,19 @@ void sum_rows_fastest(std::byte* const* rows, int count, std::uint32_t* out, int
 }  // namespace
 
 void floor_dispatch_cpu(const FloorCall& call) {
-  std::byte* rows[kFloorMaxRanks];
   for (std::int64_t token = 0; token < call.tokens; ++token) {
-    const int count = find_rows(call, token, rows);
-    for (int i = 0; i < count; ++i) std::memcpy(rows[i], call.local + token * call.pitch, call.row_bytes);
+    for (std::byte* row : stops_of(call, token))
+      std::memcpy(row, call.local + token * call.pitch, call.row_bytes);
   }
   exchange_flags(call);
 }
 
 void floor_combine_cpu(const FloorCall& call) {
   exchange_flags(call);
-  std::byte* rows[kFloorMaxRanks];
   for (std::int64_t token = 0; token < call.tokens; ++token) {
-    const int count = find_rows(call, token, rows);
-    sum_rows_fastest(rows, count, reinterpret_cast<std::uint32_t*>(call.local + token * call.pitch),
-                     call.row_bytes / 4);
+    const auto rows = stops_of(call, token);
+    sum_rows_fastest(rows.data(), static_cast<int>(rows.size()),
+                     reinterpret_cast<std::uint32_t*>(call.local + token * call.pitch), call.row_bytes / 4);
   }
 }
 

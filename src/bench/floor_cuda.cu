@@ -42,48 +42,44 @@ class Pieces {
     const int start = (index_ - token * cut_.pieces_per_row) * cut_.piece_bytes;
     bytes = min(cut_.piece_bytes, call_.row_bytes - start);
     local = call_.local + token * call_.pitch + start;
-    stop_ = next_;
-    start_ = start;
+    remote = next_ != nullptr ? next_ + start : nullptr;
     index_ += kWarps * gridDim.x;
     next_ = load_stop();
     return true;
   }
 
-  /// This lane's destination, or null.
-  __device__ std::byte* remote() const {
-    return stop_.rank < 0 ? nullptr : call_.remote[stop_.rank] + stop_.row * call_.pitch + start_;
-  }
-
+  std::byte* remote = nullptr;  ///< This lane's destination, if it has one.
   std::byte* local = nullptr;
   int bytes = 0;
 
  private:
-  __device__ Stop load_stop() const {
+  __device__ std::byte* load_stop() const {
     const std::int64_t token = index_ / cut_.pieces_per_row;
     const int lane = threadIdx.x % kLanes;
-    if (token >= call_.tokens || lane >= call_.stops_per_token) return {-1, 0};
+    if (token >= call_.tokens || lane >= call_.stops_per_token) return nullptr;
     return call_.stops[token * call_.stops_per_token + lane];
   }
 
   const FloorCall& call_;
   const Cut& cut_;
   unsigned index_;
-  Stop next_;
-  Stop stop_{};
-  int start_ = 0;
+  std::byte* next_;
 };
 
+// The last warp signals, with one fence for all its lanes, while the first one already waits.
 __device__ void signal_peers(const FloorCall& call) {
-  if (threadIdx.x < call.ranks) ptx::add_release(&call.flags[threadIdx.x]->arrived[call.rank]);
+  const unsigned peer = kWarps * kLanes - 1 - threadIdx.x;
+  if (peer < call.ranks) ptx::add_release(&call.flags[peer]->arrived[call.rank]);
 }
 
 __device__ void await_peers(const FloorCall& call, std::uint32_t signals) {
   if (threadIdx.x >= call.ranks) return;
-  FloorFlags& mine = *call.flags[call.rank];
-  const std::uint64_t start = ptx::nanoseconds();
+  FloorFlags& mine = *call.own_flags;
+  std::uint64_t start = 0;
   for (unsigned spins = 1; ptx::load_acquire(&mine.arrived[threadIdx.x]) < signals; ++spins) {
     if (spins % 1024 != 0) continue;
     if (ptx::load_acquire(&mine.timed_out) != 0) return;
+    if (start == 0) start = ptx::nanoseconds();
     if (ptx::nanoseconds() - start > kFloorPatienceNs) atomicExch(&mine.timed_out, 1);
   }
 }
@@ -133,7 +129,7 @@ class Mover {
       ptx::expect_bytes(barrier_, piece.bytes);
       ptx::bulk_load(slot_, piece.local, piece.bytes, barrier_);
     }
-    std::byte* const remote = piece.remote();
+    std::byte* const remote = piece.remote;
     ptx::wait_barrier(barrier_, phase_);
     if (remote != nullptr) ptx::bulk_store(remote, slot_, piece.bytes);
     ptx::wait_stores_read();
@@ -141,7 +137,7 @@ class Mover {
   }
 
   __device__ void pull(const Pieces& piece) {
-    const std::byte* const remote = piece.remote();
+    const std::byte* const remote = piece.remote;
     const int count = __popc(__ballot_sync(kAllLanes, remote != nullptr));
     const int share = slot_bytes_ / max(count, 1) / kLine * kLine;
     for (int done = 0; done < piece.bytes; done += share) {
@@ -219,7 +215,7 @@ class Mover {
 
   template <typename Step>
   __device__ static void for_each_step(const Pieces& piece, Step step) {
-    std::byte* const remote = piece.remote();
+    std::byte* const remote = piece.remote;
     const int count = __popc(__ballot_sync(kAllLanes, remote != nullptr));
     for (int at = 0; at < piece.bytes; at += kUnroll * kLanes * kVector) step(at, remote, count);
   }
@@ -236,9 +232,10 @@ class Mover {
 
 #endif
 
+// The arguments that are read first share a cache line.
 __global__ void __launch_bounds__(kWarps* kLanes, 1)
-    floor_dispatch(const __grid_constant__ FloorCall call, const __grid_constant__ Cut cut) {
-  std::uint32_t& counter = call.flags[call.rank]->calls[blockIdx.x];
+    floor_dispatch(const __grid_constant__ Cut cut, const __grid_constant__ FloorCall call) {
+  std::uint32_t& counter = call.own_flags->calls[blockIdx.x];
   const std::uint32_t calls = counter + 1;
   Pieces pieces(call, cut);
   Mover mover(cut);
@@ -252,17 +249,18 @@ __global__ void __launch_bounds__(kWarps* kLanes, 1)
 }
 
 __global__ void __launch_bounds__(kWarps* kLanes, 1)
-    floor_combine(const __grid_constant__ FloorCall call, const __grid_constant__ Cut cut) {
+    floor_combine(const __grid_constant__ Cut cut, const __grid_constant__ FloorCall call) {
   if (blockIdx.x == 0) signal_peers(call);
-  std::uint32_t& counter = call.flags[call.rank]->calls[blockIdx.x];
+  std::uint32_t& counter = call.own_flags->calls[blockIdx.x];
   const std::uint32_t calls = counter + 1;
   Pieces pieces(call, cut);
   Mover mover(cut);
+  bool more = pieces.advance();
   await_peers(call, calls);
   __syncthreads();
   if (threadIdx.x == 0) counter = calls;
   Mover::before_pulling();
-  while (pieces.advance()) mover.pull(pieces);
+  for (; more; more = pieces.advance()) mover.pull(pieces);
 }
 
 __global__ void pause_stream(std::uint64_t nanoseconds) {
@@ -303,13 +301,13 @@ int prepare_floor_cuda(int devices) {
 
 void floor_dispatch_cuda(const FloorCall& call, int blocks, int shared_bytes, Stream stream) {
   floor_dispatch<<<blocks, kWarps * kLanes, shared_bytes, static_cast<cudaStream_t>(stream)>>>(
-      call, cut_rows(call, blocks, shared_bytes, shared_bytes / kWarps));
+      cut_rows(call, blocks, shared_bytes, shared_bytes / kWarps), call);
   check_cuda(cudaGetLastError(), "launching the floor's dispatch");
 }
 
 void floor_combine_cuda(const FloorCall& call, int blocks, int shared_bytes, Stream stream) {
   floor_combine<<<blocks, kWarps * kLanes, shared_bytes, static_cast<cudaStream_t>(stream)>>>(
-      call, cut_rows(call, blocks, shared_bytes, kCombinePiece));
+      cut_rows(call, blocks, shared_bytes, kCombinePiece), call);
   check_cuda(cudaGetLastError(), "launching the floor's combine");
 }
 

@@ -32,8 +32,8 @@ __device__ inline std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-/// Orders ordinary accesses and bulk copies.
-__device__ inline void proxy_fence() { asm volatile("fence.proxy.async;" ::: "memory"); }
+/// Orders ordinary accesses and bulk copies of global memory.
+__device__ inline void proxy_fence() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 __device__ inline void init_barrier(std::uint64_t* barrier) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(barrier)) : "memory");

@@ -10,6 +10,12 @@ namespace {
 
 std::int64_t round_up(std::int64_t value, std::int64_t step) { return (value + step - 1) / step * step; }
 
+// Where a token's row lies on one of its destinations.
+struct Stop {
+  int rank;
+  int row;
+};
+
 // Each token's destinations, in the order in which the library sums them.
 std::vector<Stop> make_plan(const verify::Reference& reference, int rank, int ranks, int stops_per_token) {
   const verify::Scenario& scenario = reference.scenario();
@@ -40,34 +46,30 @@ class Floor {
       : rank_(rank),
         queue_(rank.queue()),
         scenario_(reference.scenario()),
+        peers_(peers),
         samples_(rank, reference),
         tokens_(scenario_.tokens_of(rank.index())),
         received_(reference.exact_rows(rank.index())),
         stops_per_token_(std::min(scenario_.top_k, rank.size())) {
-    const std::vector<Stop> plan = make_plan(reference, rank.index(), rank.size(), stops_per_token_);
-    const auto plan_bytes = static_cast<std::int64_t>(plan.size() * sizeof(Stop));
     rank.quietly([&] {
 #if MOEFERRY_WITH_CUDA
       if (rank.on_gpu()) shared_bytes_ = prepare_floor_cuda(std::min(rank.size(), cuda_device_count()));
 #endif
-      stops_ = static_cast<Stop*>(keep(plan_bytes));
-      queue_.upload(stops_, plan.data(), plan_bytes);
       dispatch_ =
           set_up(scenario_.hidden * size_of(scenario_.dtype) + 4 * scenario_.scale_columns, peers.dispatch);
       combine_ = set_up(2 * scenario_.hidden, peers.combine);
-      queue_.synchronize();
     });
-    for (const auto& [call, all] :
-         {std::pair{&dispatch_, &peers.dispatch}, std::pair{&combine_, &peers.combine}}) {
-      std::ranges::copy(all->remote, call->remote);
-      std::ranges::copy(all->flags, call->flags);
-    }
+    const std::vector<Stop> plan = make_plan(reference, rank.index(), rank.size(), stops_per_token_);
+    rank.quietly([&] {
+      connect(dispatch_, peers.dispatch, plan);
+      connect(combine_, peers.combine, plan);
+    });
   }
 
   Timings measure(const Stopwatch& stopwatch) {
-    std::byte* const received = dispatch_.remote[rank_.index()];
+    std::byte* const received = peers_.dispatch.rows[rank_.index()];
     samples_.plant_inputs(values(dispatch_.local, tokens_), scales(dispatch_.local, tokens_));
-    samples_.plant_expert_output(combine_rows(combine_.remote[rank_.index()], received_));
+    samples_.plant_expert_output(combine_rows(peers_.combine.rows[rank_.index()], received_));
     rank_.quietly([] {});
     Timings timings{.dispatch = stopwatch.time(rank_, [&] { run(true); }),
                     .combine = stopwatch.time(rank_, [&] { run(false); }),
@@ -75,7 +77,7 @@ class Floor {
     rank_.quietly([] {});
     for (const FloorCall* call : {&dispatch_, &combine_}) {
       FloorFlags flags{};
-      queue_.download(&flags, call->flags[rank_.index()], sizeof flags);
+      queue_.download(&flags, call->own_flags, sizeof flags);
       verify::require(flags.timed_out == 0, "the floor timed out while it waited for a peer");
     }
     samples_.check_received(values(received, received_), scales(received, received_));
@@ -86,29 +88,45 @@ class Floor {
  private:
   void* keep(std::int64_t bytes) { return memory_.emplace_back(queue_.allocate(bytes)).get(); }
 
-  FloorCall set_up(std::int64_t row_bytes, FloorCall& all) {
+  FloorCall set_up(std::int64_t row_bytes, FloorPeers::Addresses& all) {
     const int me = rank_.index();
     FloorCall call{me,
                    rank_.size(),
                    static_cast<int>(tokens_),
                    stops_per_token_,
-                   stops_,
+                   nullptr,
                    static_cast<int>(round_up(row_bytes, 16)),
                    round_up(row_bytes, row_bytes >= 1024 ? 128 : 16)};
     call.local = static_cast<std::byte*>(keep(tokens_ * call.pitch));
-    all.remote[me] = static_cast<std::byte*>(keep(received_ * call.pitch));
-    all.flags[me] = static_cast<FloorFlags*>(keep(sizeof(FloorFlags)));
+    all.rows[me] = static_cast<std::byte*>(keep(received_ * call.pitch));
+    all.flags[me] = call.own_flags = static_cast<FloorFlags*>(keep(sizeof(FloorFlags)));
     samples_.fill(call.local, tokens_ * call.pitch);
-    samples_.fill(all.remote[me], received_ * call.pitch);
+    samples_.fill(all.rows[me], received_ * call.pitch);
     queue_.fill(all.flags[me], 0, sizeof(FloorFlags));
     return call;
+  }
+
+  void connect(FloorCall& call, const FloorPeers::Addresses& all, const std::vector<Stop>& plan) {
+    std::vector<std::byte*> addresses;
+    addresses.reserve(plan.size());
+    for (const Stop& stop : plan)
+      addresses.push_back(stop.rank < 0 ? nullptr : all.rows[stop.rank] + stop.row * call.pitch);
+    const auto bytes = std::as_bytes(std::span(addresses));
+    void* const stops = keep(std::ssize(bytes));
+    queue_.upload(stops, bytes.data(), std::ssize(bytes));
+    call.stops = static_cast<std::byte* const*>(stops);
+    std::ranges::copy(all.flags, call.flags);
   }
 
   void run(bool dispatching) {
 #if MOEFERRY_WITH_CUDA
     if (rank_.on_gpu()) {
       const int blocks = scenario_.sms.front();
-      return dispatching ? floor_dispatch_cuda(dispatch_, blocks, shared_bytes_, queue_.stream())
+      // Each block of a dispatch pays for a fence, and fences queue up. A tiny batch is faster with fewer.
+      constexpr int kLeastBlockBytes = 2048;
+      const auto pushers = static_cast<int>(std::min<std::int64_t>(
+          blocks, 1 + scenario_.max_tokens() * dispatch_.row_bytes / kLeastBlockBytes));
+      return dispatching ? floor_dispatch_cuda(dispatch_, pushers, shared_bytes_, queue_.stream())
                          : floor_combine_cuda(combine_, blocks, shared_bytes_, queue_.stream());
     }
 #endif
@@ -129,12 +147,12 @@ class Floor {
   verify::Rank& rank_;
   verify::Queue& queue_;
   const verify::Scenario& scenario_;
+  const FloorPeers& peers_;
   Samples samples_;
   std::int64_t tokens_;
   std::int64_t received_;
   int stops_per_token_;
   [[maybe_unused]] int shared_bytes_ = 0;
-  Stop* stops_ = nullptr;
   FloorCall dispatch_{};
   FloorCall combine_{};
   std::vector<Memory> memory_;
