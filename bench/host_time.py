@@ -2,7 +2,7 @@
 
     python bench/host_time.py [--device cuda] [--json]
 
-One rank makes the calls, so none waits for a peer. On CUDA, calls are timed in batches short enough never to fill
+One rank makes the calls, so none waits for a peer. On CUDA, calls are timed in batches too short to fill
 the launch queue. On the CPU, and with a host wait, the time includes the work itself.
 """
 

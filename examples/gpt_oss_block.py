@@ -1,9 +1,9 @@
-"""Shards the experts of gpt-oss's MoE block (Hugging Face Transformers), and compares with the unsharded block.
+"""Shards the experts of gpt-oss's MoE block (Hugging Face Transformers), and compares with the whole block.
 
     torchrun --standalone --nproc-per-node 4 examples/gpt_oss_block.py
 
-The weights are random. On GPUs, which ranks may share, the block has gpt-oss-20b's size: hidden 2880, 32 experts,
-top-4. On the CPU it is narrower, unless --hidden says otherwise.
+The weights are random. On GPUs, which ranks may share, the block has gpt-oss-20b's size: hidden 2880,
+32 experts, top-4. On the CPU it is narrower, unless --hidden says otherwise.
 """
 
 import argparse
@@ -89,9 +89,7 @@ def main() -> int:
     hidden = args.hidden or hidden
     error = compare(args.device, dtype, hidden, args.tokens)
     verdict = "matches" if error < limit else "DIFFERS"
-    print(
-        f"rank {dist.get_rank()}: hidden {hidden}, {dtype}, relative error {error:.1e} (limit {limit}): {verdict}"
-    )
+    print(f"rank {dist.get_rank()}: hidden {hidden}, relative error {error:.1e} (limit {limit}): {verdict}")
     dist.destroy_process_group()
     return 0 if error < limit else 1
 

@@ -2,8 +2,8 @@
 
     torchrun --standalone --nproc-per-node 2 examples/train_language_model.py
 
-The text is Python's own documentation, as bytes. Rank 0 then trains the same model alone, in plain PyTorch, and
-compares the two loss curves.
+The text is Python's own documentation, as bytes. Rank 0 then trains the same model alone, in plain PyTorch,
+and compares the two loss curves.
 """
 
 import argparse

@@ -82,11 +82,10 @@ nb::object BoundExchange::combine_buffer(const Framework& framework, nb::handle 
 
 void BoundExchange::copy_mask(const Framework& framework, nb::handle out, std::uintptr_t stream) {
   CallArrays arrays(framework, device_, nullptr);
-  const Memory words = arrays.borrow_words("out", out, core_->size());
+  const auto words = arrays.borrow_words("out", out, core_->size());
   std::vector<nb::object> kept;
   if (framework.describe("out", out, kept).read_only) throw InvalidArgument("out is read-only");
-  waiting(
-      [&] { core_->copy_mask(static_cast<std::int32_t*>(words.get()), reinterpret_cast<Stream>(stream)); });
+  waiting([&] { core_->copy_mask(words.data(), reinterpret_cast<Stream>(stream)); });
 }
 
 }  // namespace moeferry::python

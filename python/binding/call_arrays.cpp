@@ -5,6 +5,14 @@ namespace {
 
 Memory unowned(void* data) { return {Memory(), data}; }
 
+Memory aligned(const char* name, std::span<std::int32_t> words) {
+  if (const auto excess = reinterpret_cast<std::uintptr_t>(words.data()) % 16;
+      excess != 0 && !words.empty()) {
+    throw InvalidArgument(text("the routing in ", name, " starts ", excess, " bytes past a multiple of 16"));
+  }
+  return unowned(words.data());
+}
+
 /// Nothing if the slabs of a three-dimensional array are not evenly spaced rows.
 std::optional<Matrix> as_matrix(const Description& array) {
   const int last = array.ndim - 1;
@@ -58,7 +66,7 @@ Matrix CallArrays::borrow(const char* name, nb::handle array, Form form) {
   return matrix.value();
 }
 
-Memory CallArrays::borrow_words(const char* name, nb::handle array, std::int64_t words) {
+std::span<std::int32_t> CallArrays::borrow_words(const char* name, nb::handle array, std::int64_t words) {
   kept_.push_back(nb::borrow(array));
   const Description described = framework_.describe(name, array, kept_);
   const bool dense = described.ndim == 1 && (described.strides[0] == 1 || described.shape[0] <= 1);
@@ -70,7 +78,7 @@ Memory CallArrays::borrow_words(const char* name, nb::handle array, std::int64_t
   if (described.device != device_) {
     throw InvalidArgument(text(name, " is on ", described.device, "; the exchange is on ", device_));
   }
-  return unowned(described.data);
+  return {static_cast<std::int32_t*>(described.data), static_cast<std::size_t>(described.shape[0])};
 }
 
 Handle CallArrays::borrow_handle(nb::handle handle) {
@@ -81,13 +89,35 @@ Handle CallArrays::borrow_handle(nb::handle handle) {
   }
   const RoutingShape shape = to_shape(fields);
   const RoutingOffsets offsets = offsets_of(shape);
-  return {shape, borrow_words("handle.sent", handle.attr("sent"), offsets.sent_words),
-          borrow_words("handle.received", handle.attr("received"), offsets.received_words)};
+  const auto sent = borrow_words("handle.sent", handle.attr("sent"), offsets.sent_words);
+  const auto received = borrow_words("handle.received", handle.attr("received"), offsets.received_words);
+  // One lies at the start of its vector and one at the end, so that they can be the same vector.
+  return {shape, aligned("handle.sent", sent),
+          aligned("handle.received", received.last(offsets.received_words))};
+}
+
+void CallArrays::pack(const RoutingShape& shape) {
+  const RoutingOffsets offsets = offsets_of(shape);
+  const bool weighted_rows = shape.has_weights != 0 && shape.layout != Layout::kRank;
+  const std::int64_t weights = weighted_rows ? (shape.rows + 3) / 4 * 4 : 0;
+  auto* next = static_cast<std::int32_t*>(
+      allocate(Output::kSent, DType::kInt32, offsets.sent_words + weights + offsets.received_words, 1).get());
+  for (const auto& [part, words] : {std::pair{Output::kSent, offsets.sent_words},
+                                    {Output::kRowWeights, weights},
+                                    {Output::kReceived, offsets.received_words}}) {
+    packed_[static_cast<std::size_t>(part)] = {next, static_cast<std::size_t>(words)};
+    next += words;
+  }
 }
 
 Memory CallArrays::allocate(Output output, DType dtype, std::int64_t rows, std::int64_t cols) {
   const auto bytes = static_cast<std::size_t>(rows * cols * size_of(dtype));
   nb::handle& array = outputs_[static_cast<std::size_t>(output)];
+  if (const auto part = packed_[static_cast<std::size_t>(output)];
+      !part.empty() && bytes <= part.size_bytes()) {
+    array = outputs_[static_cast<std::size_t>(Output::kSent)];
+    return unowned(part.data());
+  }
   if (pool_ && framework_.recycles() && output == Output::kRows && bytes >= BlockPool::kMinBytes) {
     const Memory block = pool_->take(bytes);
     array =

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "block_pool.hpp"
@@ -26,13 +27,16 @@ class CallArrays {
 
   /// None is a matrix that is not given.
   Matrix borrow(const char* name, nb::handle array, Form form);
-  /// An int32 vector of at least `words` on the exchange's device. The result does not own it.
-  Memory borrow_words(const char* name, nb::handle array, std::int64_t words);
+  /// An int32 vector of at least `words` on the exchange's device.
+  std::span<std::int32_t> borrow_words(const char* name, nb::handle array, std::int64_t words);
   Handle borrow_handle(nb::handle handle);
 
+  /// Makes one array for `sent`, the row weights and `received`, in this order, since each allocation costs
+  /// half as much as a kernel launch. allocate() then hands out its parts.
+  void pack(const RoutingShape& shape);
   /// Makes an output, which output() then gives. The result does not own it.
   Memory allocate(Output output, DType dtype, std::int64_t rows, std::int64_t cols);
-  /// None if the call has not asked for it.
+  /// None if the call has not asked for it. Packed outputs are the same array.
   nb::object output(Output output) const;
 
   /// Everything that the call reads or writes, for calls that outlive their arguments.
@@ -43,7 +47,9 @@ class CallArrays {
   Device device_;
   std::shared_ptr<BlockPool> pool_;
   std::vector<nb::object> kept_;
-  std::array<nb::handle, static_cast<std::size_t>(Output::kRowWeights) + 1> outputs_;
+  static constexpr std::size_t kOutputs = static_cast<std::size_t>(Output::kRowWeights) + 1;
+  std::array<nb::handle, kOutputs> outputs_;
+  std::array<std::span<std::int32_t>, kOutputs> packed_;
 };
 
 }  // namespace moeferry::python

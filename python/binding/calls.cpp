@@ -93,6 +93,9 @@ nb::tuple BoundExchange::dispatch(const Framework& framework, nb::handle x, nb::
     }
     read_sizing(sizing, args);
     read_delivery(delivery, args);
+    if (framework.packs() && !args.host_wait && args.handle == nullptr && args.topk_idx.given()) {
+      arrays.pack(core_->plan_shape(args));
+    }
   });
   args.allocator = [&arrays](Output output, DType dtype, std::int64_t rows, std::int64_t cols) {
     const nb::gil_scoped_acquire gil;

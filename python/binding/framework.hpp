@@ -39,6 +39,8 @@ class Framework {
   nb::object view(const Array& array) const;
   /// Whether large host outputs may be views of recycled blocks.
   bool recycles() const { return recycle_; }
+  /// Whether `sent` may share its array with other outputs. Not if it has a function of its own.
+  bool packs() const { return empty_sent_.is(empty_); }
 
  private:
   nb::object helper_;

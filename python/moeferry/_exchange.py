@@ -31,9 +31,9 @@ class Exchange(Lifecycle):
     """Moves tokens to the experts of one group of ranks, and back.
 
     All ranks make the same calls in the same order. Arrays are PyTorch tensors, or NumPy arrays on the CPU;
-    results are of the kind of ``x``. CUDA calls run on PyTorch's current stream, and ``stream=s`` means the same
-    as calling inside ``with torch.cuda.stream(s)``. A call without a host wait cannot raise for a peer's fault:
-    it zeroes the counts or fills its output with NaN, and ``check()`` or the next call raises.
+    results are of the kind of ``x``. CUDA calls run on PyTorch's current stream, and ``stream=s`` is the
+    same as calling inside ``with torch.cuda.stream(s)``. A call without a host wait cannot raise for a
+    peer's fault: it zeroes the counts or fills its output with NaN, and ``check()`` or the next call raises.
     """
 
     def dispatch(
@@ -70,7 +70,7 @@ class Exchange(Lifecycle):
             alignment: Experts start at multiples of this.
             zero_padding: Zeroes the rows that ``alignment`` adds.
             quantize: Delivers FP8 (E4M3) rows with a scale for each 128 channels. The scales are float32
-                ("fp8"), powers of two ("fp8_power_of_two"), or their exponents, four to an int32 ("fp8_ue8m0").
+                ("fp8"), powers of two ("fp8_power_of_two"), or exponent bytes in int32 ("fp8_ue8m0").
             column_major_scales: Makes each column of the received scales contiguous, as FP8 GEMMs want them.
             max_tokens: No rank sends more. 0 takes the exchange's.
             capacity: The most rows that a rank (for slabs, an expert) may get. 0 means the worst case.
@@ -117,7 +117,7 @@ class Exchange(Lifecycle):
             topk_weights: With "at_home": float32 [tokens, top_k], in place of those given to ``dispatch``.
             reduction: "per_rank" sums a token's rows on each rank first; "at_home" sends all and rounds once.
             fp8_wire: Sends rows as FP8, with a scale for each 64 channels. Lossy.
-            zero_copy: Peers read ``x`` in place. None: if it is a ``combine_buffer`` or a zero-copy ``got.x``.
+            zero_copy: Peers read ``x`` in place. None: if it is a ``combine_buffer`` or zero-copy ``got.x``.
             num_sms: The SMs, or CPU threads, that the call may occupy. 0 takes the exchange's.
             stream: A ``torch.cuda.Stream``.
         """
@@ -214,7 +214,7 @@ class Exchange(Lifecycle):
         self._native.barrier(self._stream_address(stream))
 
     def set_masked(self, rank: int | None, masked: bool = True, *, stream: Any = None) -> None:
-        """With ``maskable``: leaves ``rank`` (None: every rank) out of later split calls, or takes it back."""
+        """With ``maskable``: leaves ``rank`` (None: all) out of later split calls, or takes it back."""
         self._native.set_masked(-1 if rank is None else rank, bool(masked), self._stream_address(stream))
 
     def copy_mask(self, out: Array, *, stream: Any = None) -> Array:

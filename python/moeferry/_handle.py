@@ -44,9 +44,13 @@ def encode_shape(shape: RoutingShape) -> tuple[int, ...]:
 
 
 def view_part(words: Array, fields: tuple[int, ...], name: str, size: tuple[int, ...], float32: Any) -> Array:
-    start = _native.offsets_of(fields)[name]
+    offsets = _native.offsets_of(fields)
+    start = offsets["sent_words" if name == "row_weights" else name]
+    if name in ("sources", "slot_rows", "weights"):
+        # They lie at the end of ``received``, so that it can be the same vector as ``sent``.
+        start += len(words) - offsets["received_words"]
     part = words[start : start + math.prod(size)]
-    return (part.view(float32) if name == "weights" else part).reshape(size)
+    return (part.view(float32) if name.endswith("weights") else part).reshape(size)
 
 
 def unchecked_handle(fields: tuple[int, ...], sent: Array, received: Array) -> "Handle":
@@ -59,9 +63,9 @@ class Handle:
     """The routing of one dispatch, for any number of later combines and repeat dispatches.
 
     ``shape`` and the int32 vectors ``sent`` and ``received`` are its whole state, and
-    ``Handle(shape, sent, received)`` rebuilds it. The other arrays are views of those two, on the exchange's
-    device. Without a host wait, only the first ``rank_starts[-1]`` entries of ``sources``, ``slot_rows`` and
-    ``slot_weights`` are defined.
+    ``Handle(shape, sent, received)`` rebuilds it. The two may be one vector. The other arrays are views of
+    them, on the exchange's device. Without a host wait, only the first ``rank_starts[-1]`` entries of
+    ``sources``, ``slot_rows`` and ``slot_weights`` are defined.
     """
 
     sent: Array
@@ -163,6 +167,8 @@ class Dispatched(Handle):
     @property
     def row_weights(self) -> Array | None:
         """Expert and slab layouts, if weights were sent: float32, one for each row. None when repeating."""
+        if self._row_weights is self.sent:
+            return self._part("row_weights", self.sent, tuple(self.x.shape[:-1]))
         return None if self._row_weights is None else self._row_weights.reshape(self.x.shape[:-1])
 
     @property

@@ -150,9 +150,8 @@ class Lifecycle:
 
     def attach(self, resource: Any, finalize: Callable[[], object] | None = None) -> None:
         """Runs ``finalize`` (by default ``resource.close``) at close or abort, once for each resource."""
-        run = resource.close if finalize is None else finalize
-        # The default argument keeps the resource alive, and so its id unique.
-        self._native.attach(id(resource), lambda _resource=resource: run())
+        # The closure keeps the resource alive, and so its id unique.
+        self._native.attach(id(resource), lambda: resource.close() if finalize is None else finalize())
 
     def shrink(self: SelfT, place: Callable[[list[int]], Sequence[int]] | None = None) -> SelfT:
         """After a fault: the ranks that call this agree on who is left, and get a new exchange.

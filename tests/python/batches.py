@@ -24,7 +24,7 @@ def same(actual, expected):
 
 
 class Batch:
-    """Values are small integers and weights are powers of two, so sums are exact in any order, even in BF16."""
+    """Values are small integers and weights powers of two, so sums are exact in any order, even in BF16."""
 
     def __init__(
         self,

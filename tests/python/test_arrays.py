@@ -93,7 +93,8 @@ def test_large_outputs_are_recycled_only_once_dropped(library):
 
 def test_numpy_needs_no_pytorch(pytestconfig):
     script = pytestconfig.rootpath / "examples/quick_start.py"
-    code = f"import runpy, sys; sys.modules['ml_dtypes'] = sys.modules['torch'] = None; runpy.run_path({str(script)!r}, run_name='__main__')"
+    code = "import runpy, sys; sys.modules['ml_dtypes'] = sys.modules['torch'] = None\n"
+    code += f"runpy.run_path({str(script)!r}, run_name='__main__')"
     assert run_python("-c", code).stdout.count("the output matches") == 2
 
 

@@ -11,7 +11,7 @@ import moeferry
 
 
 def deterministic(function):
-    """Deterministic mode also fills new tensors with NaN, which shows any row that is read but never written."""
+    """Deterministic mode fills new tensors with NaN, which shows any row that is read but never written."""
 
     @functools.wraps(function)
     def run(*args, **kwargs):

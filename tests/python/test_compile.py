@@ -1,4 +1,4 @@
-"""Only rank 0 compiles. That is quicker, and any change to its calls shows as a disagreement with its peers."""
+"""Only rank 0 compiles. That is quicker, and any change to its calls makes its peers disagree."""
 
 import functools
 

@@ -74,6 +74,8 @@ def test_handles_are_checked_at_every_call():
         cut = got.handle
         cut.received = cut.received[:-1]
         fails_everywhere(ep, ep.combine, good, lambda: {"handle": cut}, "handle.received is int32 with shape")
+        shifted = moeferry.Handle(got.shape, torch.cat([got.sent[:1], got.sent])[1:], got.received)
+        fails_everywhere(ep, ep.combine, good, lambda: {"handle": shifted}, "4 bytes past a multiple of 16")
 
 
 @on_ranks

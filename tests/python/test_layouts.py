@@ -44,7 +44,7 @@ def round_trip(device, layout, host_wait, alignment=1, **sizes):
         options = {"num_experts": sizes.get("experts", 0), "alignment": alignment}
         got = ep.dispatch(*batch.arguments, layout=layout, host_wait=host_wait, **options)
         assert (got.host_counts is not None) == host_wait
-        check_handle(batch, got.handle)
+        check_handle(batch, moeferry.Handle(got.shape, got.sent.clone(), got.received.clone()))
         if not host_wait:
             assert got.shape == ep.plan_shape(*batch.ids.shape, layout=layout, **options)
 

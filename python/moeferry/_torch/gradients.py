@@ -144,9 +144,11 @@ def _combine_backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...
 
     grad_row_weights = grad_topk_weights = None
     if ctx.weights_need_grad:
-        grad_row_weights = (grad_rows.float() * x.float()).sum(1)
-        if topk_weights is not None:
-            grad_row_weights, grad_topk_weights = None, route.rows_to_home(grad_row_weights)
+        products = (grad_rows.float() * x.float()).sum(1)
+        if topk_weights is None:
+            grad_row_weights = products
+        else:
+            grad_topk_weights = route.rows_to_home(products)
     if ctx.by_expert:
         if not ctx.weighted:
             row_weights = route.slots_per_row()

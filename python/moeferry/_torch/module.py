@@ -51,7 +51,7 @@ class ExpertParallel(nn.Module):
         out: Tensor = self.exchange.combine(
             self._run_experts(got), got, num_sms=self.dispatch_options.get("num_sms", 0)
         )
-        return out.unflatten(0, x.shape[:-1])
+        return out.view(*x.shape[:-1], out.shape[1])
 
     def _run_experts(self, got: Dispatched) -> Any:
         if not isinstance(self.experts, nn.ModuleList):

@@ -1,7 +1,7 @@
 """The operators ``torch.ops.moeferry.*``.
 
-Operators take only tensors and scalars. So an exchange is named by its key, a handle is its two tensors and the
-fields of its shape after the exchange's id, and a result that a call does not have is an empty tensor.
+Operators take only tensors and scalars. So an exchange is named by its key, a handle is its two tensors and
+the fields of its shape after the exchange's id, and a result that a call does not have is an empty tensor.
 Results are lists, since Inductor cannot follow data-dependent sizes in a tuple from an ordered operator.
 """
 

@@ -23,7 +23,7 @@ def register_effects(*operators: Any) -> None:
 
 
 def forbid_recomputation() -> None:
-    """In a checkpointed region, the partitioner would repeat a call in backward and then fail on its token."""
+    """In a checkpointed region, the partitioner would repeat a call in backward, and fail on its token."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
     tracing = get_proxy_mode()

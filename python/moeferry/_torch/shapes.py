@@ -96,7 +96,7 @@ def _combine(x: Tensor, *args: Any) -> Tensor:
 
 
 def _copy_part(words: Tensor, fields: Sequence[int], name: str, size: Sequence[int]) -> Tensor:
-    return words.new_empty(size, dtype=torch.float32 if name == "weights" else torch.int32)
+    return words.new_empty(size, dtype=torch.float32 if name.endswith("weights") else torch.int32)
 
 
 def register() -> None:

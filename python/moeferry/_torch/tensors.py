@@ -24,7 +24,7 @@ class Tensors(Arrays):
     plain_types = (Tensor, torch.nn.Parameter)
 
     def __init__(self, device: str, *, zeroed: bool = False, sent_words: int = 0) -> None:
-        """``zeroed`` clears outputs first. ``sent_words`` pads a handle's ``sent`` to a fixed size."""
+        """``zeroed`` clears outputs first. ``sent_words`` gives ``sent`` a padded tensor of its own."""
         empty = torch.zeros if zeroed else torch.empty
         self.native = _native.Framework(
             type(self),
@@ -96,7 +96,7 @@ class Tensors(Arrays):
 
     @staticmethod
     def view_bytes(rows: Any, dtype: Any) -> Array:
-        return torch.from_dlpack(rows.__dlpack__()).view(dtype)
+        return torch.utils.dlpack.from_dlpack(rows.__dlpack__()).view(dtype)
 
     @staticmethod
     def current_stream(device_index: int) -> int:
