@@ -63,6 +63,7 @@ struct Stats {
 /// thread. CUDA calls are queued on their stream, ordered after the exchange's previous eager call, and their
 /// arguments must live until they have run. A call that has no host wait cannot throw for a peer's fault: it
 /// zeroes the counts or fills the output with NaN, and check() or the next call throws.
+/// A call that throws an earlier call's error has not been made, and takes no turn.
 class Exchange {
  public:
   /// Collective.

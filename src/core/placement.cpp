@@ -19,7 +19,14 @@ PlacementTable::PlacementTable(const std::vector<int>& placement, int ranks) : r
 }
 
 Placement PlacementTable::view(int experts) const {
-  return {experts, ranks_, experts / ranks_, experts % ranks_, words_.empty() ? nullptr : words_.data()};
+  const int per_rank = experts / ranks_;
+  return {experts,
+          ranks_,
+          per_rank,
+          experts % ranks_,
+          Divisor(per_rank),
+          Divisor(per_rank + 1),
+          words_.empty() ? nullptr : words_.data()};
 }
 
 int PlacementTable::most_local_experts(int experts) const {

@@ -14,6 +14,8 @@ struct Placement {
   int ranks = 1;
   int per_rank = 0;
   int ranks_with_extra = 0;
+  Divisor by_per_rank;
+  Divisor by_one_more;
   /// PlacementTable::words() in the reader's memory, or null for the contiguous placement.
   const std::int32_t* table = nullptr;
 
@@ -22,10 +24,8 @@ struct Placement {
   MOEFERRY_HD int rank_of(int expert) const {
     if (table) return table[experts + expert];
     const int boundary = ranks_with_extra * (per_rank + 1);
-    const bool early = expert < boundary;
-    const auto steps = static_cast<unsigned>(early ? expert : expert - boundary) /
-                       static_cast<unsigned>(early ? per_rank + 1 : per_rank);
-    return static_cast<int>(steps) + (early ? 0 : ranks_with_extra);
+    return expert < boundary ? by_one_more.divide(expert)
+                             : ranks_with_extra + by_per_rank.divide(expert - boundary);
   }
 
   MOEFERRY_HD Range positions_of(int rank) const {

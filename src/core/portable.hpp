@@ -44,6 +44,28 @@ MOEFERRY_HD constexpr bool is_below(int index, int limit) {
   return static_cast<unsigned>(index) < static_cast<unsigned>(limit);
 }
 
+/// Divides numbers from 0 to 2^31 - 1 with a multiplication. A GPU takes some 25 dependent instructions to
+/// divide.
+class Divisor {
+ public:
+  constexpr Divisor() = default;
+  constexpr explicit Divisor(int value) : value_(value) {
+    while (std::int64_t{1} << (shift_ - 31) < value) ++shift_;
+    if (value > 0) multiplier_ = static_cast<std::uint32_t>(ceil_div(std::uint64_t{1} << shift_, value));
+  }
+
+  MOEFERRY_HD constexpr int value() const { return value_; }
+  MOEFERRY_HD constexpr int divide(int number) const {
+    return static_cast<int>(static_cast<std::uint32_t>(number) * std::uint64_t{multiplier_} >> shift_);
+  }
+  MOEFERRY_HD constexpr int remainder(int number) const { return number - divide(number) * value_; }
+
+ private:
+  int value_ = 0;
+  int shift_ = 31;
+  std::uint32_t multiplier_ = 0;
+};
+
 struct Range {
   int begin;
   int end;
@@ -51,11 +73,17 @@ struct Range {
   MOEFERRY_HD constexpr int size() const { return end - begin; }
 
   /// One of `parts` consecutive pieces that differ in size by at most 1, the larger ones first.
-  MOEFERRY_HD constexpr Range part(int index, int parts) const {
-    const int base = static_cast<int>(static_cast<unsigned>(size()) / static_cast<unsigned>(parts));
-    const int extra = size() - base * parts;
+  MOEFERRY_HD constexpr Range part(int index, const Divisor& parts) const {
+    const int base = parts.divide(size());
+    const int extra = size() - base * parts.value();
     const int first = begin + index * base + smaller(index, extra);
     return {first, first + base + (index < extra ? 1 : 0)};
+  }
+
+  /// One of the consecutive pieces of 2^`log_parts`, the last ones shorter or empty.
+  MOEFERRY_HD constexpr Range part_of_power(int index, int log_parts) const {
+    const int length = (size() + (1 << log_parts) - 1) >> log_parts;
+    return {smaller(begin + index * length, end), smaller(begin + (index + 1) * length, end)};
   }
 };
 

@@ -50,8 +50,9 @@ class CpuBackend final : public Backend {
   void drain() override {}
 
   void run(Call& call, int num_sms, Stream /*stream*/) override {
-    call.fabric = {setup_.rank,          ranks(),        setup_.layout, private_.get(), monitor_.get(),
-                   monitor_->timeout_ns, setup_.maskable};
+    call.fabric = {setup_.rank,     ranks(),          setup_.layout,
+                   private_.get(),  monitor_.get(),   monitor_->timeout_ns,
+                   setup_.maskable, Divisor(ranks()), Divisor(num_sms / threads_per_block(num_sms))};
     // Here it costs next to nothing, and a peer's combine_buffer() never has to wait for this rank's next
     // call.
     call.retires |= call.op == Op::kCombine && call.finishes && !call.screens;
@@ -90,8 +91,10 @@ class CpuBackend final : public Backend {
   }
 
   /// Threads pair up where they can, so that the CPU also runs the barriers within a block.
+  static int threads_per_block(int workers) { return workers % 2 == 0 ? 2 : 1; }
+
   cpu::Team team_of(int worker, int workers) {
-    const int threads = workers % 2 == 0 ? 2 : 1;
+    const int threads = threads_per_block(workers);
     while (static_cast<int>(sites_.size()) < workers / threads) {
       sites_.push_back(std::make_unique_for_overwrite<cpu::BlockSite>());
     }

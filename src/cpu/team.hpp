@@ -80,12 +80,16 @@ struct Team {
     for (int q = 0; q < static_cast<int>(arenas.size()); ++q) bell(q).ring();
   }
 
+  static void prefetch(const void* /*address*/) {}
+
   void fill(std::byte* data, std::int64_t bytes, std::uint8_t value) const {
     if (thread_index == 0 && bytes > 0) std::memset(data, value, bytes);
   }
 
-  template <class Job>
-  void scatter(const Job& job, Scratch /*scratch*/) const {
+  template <class Job, class Chore = NoChore>
+  void scatter(const Job& job, Scratch /*scratch*/, Chore chore = {}) const {
+    sync();
+    chore();
     each_item(job, [&](const auto& item) {
       // Quantises once; the other ranks get a copy of the first one's row.
       Row quantized;
@@ -136,7 +140,7 @@ struct Team {
   template <class Job, class Body>
   void each_item(const Job& job, Body&& body) const {
     sync();
-    const Range mine = Range{0, job.items}.part(thread_index, thread_count);
+    const Range mine = Range{0, job.items}.part_of_power(thread_index, thread_count - 1);
     for (int i = mine.begin; i < mine.end; ++i) {
       const auto item = job.locate(i);
       if (item.wanted) body(item);

@@ -102,7 +102,8 @@ class CudaBackend final : public Backend {
     call.fabric = {setup_.rank,         ranks,
                    setup_.layout,       resources_->local,
                    resources_->monitor, resources_->monitor->timeout_ns,
-                   setup_.maskable};
+                   setup_.maskable,     Divisor(ranks),
+                   Divisor(num_sms)};
     gpu::Launch launch{call, bases[0], ranks > 1 ? bases[1] - bases[0] : 0, shared_bytes_, bulk_copies_};
     if (call.placement.table) launch.call.placement.table = resources_->placement;
 

@@ -48,14 +48,21 @@ MOEFERRY_DEVICE std::uint64_t nanoseconds() {
   return now;
 }
 
+MOEFERRY_DEVICE void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 MOEFERRY_DEVICE void async_load_16(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
 MOEFERRY_DEVICE void await_async_loads() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Bulk copies act through the async proxy. These order them with ordinary loads and stores.
-MOEFERRY_DEVICE void fence_bulk_copies() { MOEFERRY_SM90_PTX("fence.proxy.async;" :: : "memory"); }
+// Bulk copies act through the async proxy. These order them with ordinary loads and stores. Together they
+// take a seventh of the time of the fence for all state spaces.
+MOEFERRY_DEVICE void fence_bulk_copies_of_global() {
+  MOEFERRY_SM90_PTX("fence.proxy.async.global;" :: : "memory");
+}
 MOEFERRY_DEVICE void fence_bulk_copies_of_shared() {
   MOEFERRY_SM90_PTX("fence.proxy.async.shared::cta;" :: : "memory");
 }

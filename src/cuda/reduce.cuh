@@ -40,9 +40,12 @@ class Reduce {
   MOEFERRY_DEVICE static Batch gather(const Job& job, const Item& item, int first, int count) {
     const Term term = lane() < count && first + lane() < job.width ? job.term(item, first + lane()) : Term{};
     const unsigned present = __ballot_sync(kWholeWarp, term.data != nullptr);
+    const int found = __popc(present);
     int source = 0;
-    int found = 0;
-    each_lane(present, [&](int owner) { source = found++ == lane() ? owner : source; });
+#pragma unroll
+    for (int step = 16; step > 0; step /= 2) {
+      if (__popc(present << (32 - source - step)) <= lane()) source += step;
+    }
     const std::byte* data = from_lane(term.data, source);
     const bool encoded = __shfl_sync(kWholeWarp, term.encoded ? 1 : 0, source) != 0;
     return {lane() < found ? data : nullptr, __shfl_sync(kWholeWarp, term.weight, source), found,
@@ -103,6 +106,15 @@ class Reduce {
     if (!batch.skewed && batch.encoded == 0 && !format_.weighted) {
 #pragma unroll 2
       for (int i = 0; i < batch.count; ++i) add(sums, load_octet<Number>(mine + i * region, 0));
+      return;
+    }
+    if (!batch.skewed && batch.encoded == 0) {
+#pragma unroll 2
+      for (int i = 0; i < batch.count; ++i) {
+        Octet values = load_octet<Number>(mine + i * region, 0);
+        scale(values, __shfl_sync(kWholeWarp, batch.weight, i));
+        add(sums, format_.round_terms ? rounded<Number>(values) : values);
+      }
       return;
     }
 #pragma unroll 1

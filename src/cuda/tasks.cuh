@@ -19,14 +19,15 @@ struct Mover {
   /// take items as they come free. With fewer items than warps, they share each row.
   template <class Job, class Body>
   MOEFERRY_DEVICE void each_task(const Job& job, int granules, Body&& body) const {
-    const int parts = job.busy >= kWarps ? 1 : smaller(kWarps / job.busy, granules);
-    const int tasks = job.items * parts;
+    const int log_parts = job.busy >= kWarps ? 0 : floor_log2(kWarps) - floor_log2(2 * job.busy - 1);
+    const int tasks = job.items << log_parts;
 #pragma unroll 1
     for (int task = static_cast<int>(threadIdx.x / 32); task < tasks;) {
-      const int index = parts == 1 ? task : task / parts;
-      const auto item = job.locate(index);
-      if (item.wanted)
-        body(item, parts == 1 ? Range{0, granules} : Range{0, granules}.part(task - index * parts, parts));
+      const Range part = Range{0, granules}.part_of_power(task & ((1 << log_parts) - 1), log_parts);
+      if (part.size() > 0) {
+        const auto item = job.locate(task >> log_parts);
+        if (item.wanted) body(item, part);
+      }
       if (tasks <= kWarps) break;
       if (lane() == 0) task = atomicAdd(next_task, 1);
       task = __shfl_sync(kWholeWarp, task, 0);

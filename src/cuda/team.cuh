@@ -17,6 +17,11 @@ class Team {
   MOEFERRY_DEVICE explicit Team(const Launch& launch)
       : launch_(launch), port_(&reserved().barriers[threadIdx.x / 32], launch.bulk_copies) {
     if (thread() == 0) reserved().next_task = kWarps;
+    // Each line of the argument misses the constant cache once. Here the warps take those misses side by
+    // side.
+    constexpr int kLineWords = 16;
+    const int word = smaller<int>(thread() / 32 * kLineWords, sizeof(Launch) / 4 - 1);
+    if (lane() == 0) reserved().sink[thread() / 32] = reinterpret_cast<const int*>(&launch)[word];
   }
 
   MOEFERRY_DEVICE static int thread() { return static_cast<int>(threadIdx.x); }
@@ -42,6 +47,8 @@ class Team {
     return polls % 64 == 0;
   }
 
+  MOEFERRY_DEVICE static void prefetch(const void* address) { prefetch_to_l1(address); }
+
   MOEFERRY_DEVICE static void fill(std::byte* data, std::int64_t bytes, std::uint8_t value) {
     const std::int64_t head = smaller<std::int64_t>(-skew_of(data) & 15, bytes);
     const std::int64_t tail = head + ((bytes - head) & ~std::int64_t{15});
@@ -54,14 +61,16 @@ class Team {
     }
   }
 
-  template <class Job>
-  MOEFERRY_DEVICE void scatter(const Job& job, Scratch scratch) {
-    if (begin_moving(job.items)) {
+  template <class Job, class Chore = NoChore>
+  MOEFERRY_DEVICE void scatter(const Job& job, Scratch scratch, Chore chore = {}) {
+    begin_moving();
+    chore();
+    if (job.items > 0) {
       const Mover mover = mover_in(scratch);
       Scatter(mover, job.format).run(job);
       if (port_.bulk()) {
         await_bulk_stores();
-        fence_bulk_copies();
+        fence_bulk_copies_of_global();
       }
     }
     end_moving();
@@ -69,7 +78,8 @@ class Team {
 
   template <class Job>
   MOEFERRY_DEVICE void reduce(const Job& job, Scratch scratch) {
-    if (begin_moving(job.items)) {
+    begin_moving();
+    if (job.items > 0) {
       const Mover mover = mover_in(scratch);
       Reduce<Number>(mover, job.format, job.columns).run(job);
     }
@@ -80,6 +90,7 @@ class Team {
   struct Reserved {
     std::uint64_t barriers[kWarps];
     int next_task;
+    volatile int sink[kWarps];
   };
   static_assert(sizeof(Reserved) <= kReservedBytes);
 
@@ -92,11 +103,12 @@ class Team {
   }
 
   /// Orders the bulk copies after all that this block has written or acquired.
-  MOEFERRY_DEVICE bool begin_moving(int items) const {
-    if (items == 0) return false;
-    if (port_.bulk()) fence_bulk_copies();
+  MOEFERRY_DEVICE void begin_moving() const {
+    if (port_.bulk()) {
+      fence_bulk_copies_of_global();
+      fence_bulk_copies_of_shared();
+    }
     sync();
-    return true;
   }
 
   MOEFERRY_DEVICE static void end_moving() {

@@ -113,6 +113,7 @@ class Dispatch {
     call_.local_experts = shape.local_experts;
     call_.tokens = static_cast<int>(shape.tokens);
     call_.top_k = shape.top_k;
+    call_.by_top_k = Divisor(shape.top_k);
     call_.alignment = shape.alignment;
     call_.capacity = static_cast<int>(shape.capacity != 0 ? shape.capacity : kMaxRows);
     call_.max_received = static_cast<int>(host_wait_ ? kMaxRows : shape.received);

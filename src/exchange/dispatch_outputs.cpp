@@ -115,7 +115,7 @@ Array Exchange::combine_buffer(const Matrix& dispatched_x, DType dtype, std::int
           "; raise zero_copy_rows or hidden");
 
   Turns& turns = state_->turns;
-  if (turns.lent_rows || (!turns.proof_was_captured && turn.capturing())) {
+  if (turns.lent_rows || (turn.capturing() ? !turns.proof_was_captured : turns.graph_lends_rows)) {
     Call call{.op = Op::kSettle, .starts = false, .overlap = static_cast<int>(turns.unfinished.size())};
     turn.run_part(call, 1);
     turns.lent_rows = false;

@@ -51,7 +51,10 @@ void Turn::run(Call& call, int num_sms) {
   Turns& turns = state_.turns;
   finish_through(turns.last_ticket);
   turns.lent_rows = call.op == Op::kCombine && call.zero_copy();
-  if (state_.options.zero_copy_slots > 0) turns.proof_was_captured = capturing();
+  if (state_.options.zero_copy_slots > 0) {
+    turns.proof_was_captured = capturing();
+    turns.graph_lends_rows |= turns.lent_rows && turns.proof_was_captured;
+  }
   run_part(call, num_sms);
 }
 
@@ -130,6 +133,7 @@ void bind_handle(const Exchange::State& state, const Handle& handle, Call& call)
   call.local_experts = shape.local_experts;
   call.tokens = static_cast<int>(shape.tokens);
   call.top_k = shape.top_k;
+  call.by_top_k = Divisor(shape.top_k);
   call.alignment = shape.alignment;
   call.capacity = static_cast<int>(shape.capacity);
   call.max_received = static_cast<int>(shape.received);

@@ -26,6 +26,8 @@ struct Turns {
   bool lent_rows = false;
   /// The last call that proves that they are not was captured in a graph.
   bool proof_was_captured = false;
+  /// A graph holds such a combine, and the host does not see when it is replayed.
+  bool graph_lends_rows = false;
 };
 
 }  // namespace moeferry

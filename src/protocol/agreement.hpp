@@ -11,7 +11,7 @@ MOEFERRY_HD void post_header(const Block<Team>& b) {
   for (int q = b.team.block(); q < b.ranks(); q += b.team.blocks()) {
     if (b.peer(q).masked) continue;
     Word* header = b.words(q, b.layout().header(b.number, b.rank()));
-    b.each(kFields, [&](int field) {
+    b.template each<1>(kFields, [&](int field) {
       store_relaxed(&header[field], HeaderWord::make(b.number, b.state().header[field]));
     });
   }
@@ -42,25 +42,14 @@ MOEFERRY_HD void latch_failure(const Block<Team>& b, Overflow overflow = {}) {
 template <class Team>
 MOEFERRY_HD bool accept_field(const Block<Team>& b, Peer& peer, int field, std::uint32_t value) {
   if (field < kAgreedFields) return value == b.state().header[field];
-  const auto number = static_cast<int>(value);
-  switch (field) {
-    case kFieldFault:
-      return value == kNoFault;
-    case kFieldTokens:
-      peer.tokens = number;
-      return value <= kMaxTokens;
-    case kFieldBlocks:
-      peer.blocks = number;
-      return value >= 1 && value <= kMaxBlocks;
-    case kFieldMailed:
-      peer.mailed = number;
-      return true;
-    case kFieldBuffer:
-      peer.buffer = number;
-      return value == 0 || value < static_cast<std::uint32_t>(b.layout().sizes.zero_copy_buffers);
-    default:
-      return true;
-  }
+  // Selections and not a switch, which a warp would run case by case.
+  int* note = field == kFieldTokens ? &peer.tokens : field == kFieldBlocks ? &peer.blocks : nullptr;
+  note = field == kFieldMailed ? &peer.mailed : field == kFieldBuffer ? &peer.buffer : note;
+  if (note) *note = static_cast<int>(value);
+  std::uint32_t most = field == kFieldFault ? std::uint32_t{kNoFault} : UINT32_MAX;
+  most = field == kFieldTokens ? kMaxTokens : field == kFieldBlocks ? kMaxBlocks : most;
+  most = field == kFieldBuffer ? larger(b.layout().sizes.zero_copy_buffers - 1, 0) : most;
+  return value <= most && (field != kFieldBlocks || value != 0);
 }
 
 template <class Team>
@@ -73,53 +62,49 @@ MOEFERRY_HD void time_arrival(const Block<Team>& b, int rank, bool arrived) {
 }
 
 /// Waits for every rank to enter the call. Outside split calls, that proves that it has left the previous
-/// one.
-template <class Team>
-MOEFERRY_HD Outcome await_headers(const Block<Team>& b) {
-  bool agreed = true;
-  const bool arrived = poll_until(b, b.ranks() * kFields, [&](int i) {
+/// one. To save a trip to memory, it also waits for `more` items as poll_until() does, unless the call fails.
+template <class Team, class Missing>
+MOEFERRY_HD Outcome await_headers(const Block<Team>& b, int more, Missing&& missing) {
+  // A whole number of warps, so that none has both kinds of item.
+  const int words = round_up(b.ranks() * kFields, 32);
+  const bool arrived = poll_until(b, words + more, [&](int i) {
+    if (i >= words) return block_load(&b.state().disagreed) != 0 ? -1 : missing(i - words);
     const int q = i / kFields;
     const int field = i % kFields;
-    if (b.peer(q).masked) return -1;
+    if (q >= b.ranks() || b.peer(q).masked) return -1;
     const Word word = header_word(b, q, field);
     const bool present = HeaderWord::is_from(word, b.number);
     if (field == 0 && b.is_scribe() && q != b.rank()) time_arrival(b, q, present);
     if (!present) return q;
-    agreed &= accept_field(b, b.peer(q), field, HeaderWord::value(word));
+    if (!accept_field(b, b.peer(q), field, HeaderWord::value(word))) block_max(&b.state().disagreed, 1);
     return -1;
   });
   if (!arrived) return Outcome::kBroken;
-  if (!b.team.any(!agreed)) return Outcome::kDone;
+  if (b.state().disagreed == 0) return Outcome::kDone;
   latch_failure(b);
   return Outcome::kFailed;
 }
 
-/// Reads a handle that an earlier dispatch made.
 template <class Team>
-MOEFERRY_HD void load_routing(const Block<Team>& b) {
-  const Routing& routing = b.call.routing;
-  b.each(b.ranks() + 1, [&](int q) {
-    if (q < b.ranks()) {
-      Peer& peer = b.peer(q);
-      const int start = routing.rank_starts[q];
-      const int end = routing.rank_starts[q + 1];
-      peer.base = routing.rank_bases[q];
-      peer.start = start;
-      peer.count = peer.masked ? 0 : end - start;
-      return;
-    }
-    const RoutingHead head = *routing.head;
-    BlockState& state = b.state();
-    state.header[kFieldRouting] = head.call;
-    state.most_tokens = head.most_tokens;
-    state.received = routing.rank_starts[b.ranks()];
-    if (head.fingerprint == 0) {
-      state.header[kFieldFault] = kFaultFailedHandle;
-    } else if (head.fingerprint != routing.fingerprint || state.received > b.call.max_received) {
-      state.header[kFieldFault] = kFaultForeignHandle;
-    }
+MOEFERRY_HD Outcome await_headers(const Block<Team>& b) {
+  return await_headers(b, 0, [](int /*item*/) { return -1; });
+}
+
+/// As await_headers(), and also awaits the first flags, if no rank posts more of them than this one.
+template <class Team>
+MOEFERRY_HD Outcome await_headers_and_flags(Block<Team>& b) {
+  const Outcome outcome = await_headers(b, b.ranks() * b.flagging_blocks(), [&](int i) {
+    const int block = b.call.fabric.by_ranks.divide(i);
+    const int q = i - block * b.ranks();
+    if (b.peer(q).masked) return -1;
+    const Word blocks = header_word(b, q, kFieldBlocks);
+    if (has_reached(b, q, block, 1)) return -1;
+    return HeaderWord::is_from(blocks, b.number) && HeaderWord::value(blocks) <= static_cast<unsigned>(block)
+               ? -1
+               : q;
   });
-  b.team.sync();
+  b.has_flags = outcome == Outcome::kDone && b.most(&Peer::blocks) <= b.flagging_blocks();
+  return outcome;
 }
 
 }  // namespace moeferry

@@ -49,6 +49,7 @@ MOEFERRY_HD void block_max(int* at, int value) { atomicMax(at, value); }
 MOEFERRY_HD int block_load(const int* at) { return *static_cast<const volatile int*>(at); }
 
 MOEFERRY_HD int count_bits(std::uint32_t bits) { return __popc(bits); }
+MOEFERRY_HD int floor_log2(int value) { return 31 - __clz(value); }
 
 #else
 
@@ -75,6 +76,7 @@ inline void block_max(int* at, int value) {
 }
 
 inline int count_bits(std::uint32_t bits) { return std::popcount(bits); }
+inline int floor_log2(int value) { return 31 - std::countl_zero(static_cast<unsigned>(value)); }
 
 #endif
 

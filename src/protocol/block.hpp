@@ -8,6 +8,7 @@
 //   workspace(), workspace_bytes()
 //   arena(rank)                  where that rank's arena is mapped
 //   now(), doorbell(), pause(polls, doorbell), notify()     for waiting; see wait.hpp
+//   prefetch(address)            a hint
 //   fill(data, bytes, value)     memset by the whole block
 //   scatter(job, scratch), reduce(job, scratch)             see rows.hpp
 
@@ -45,6 +46,7 @@ struct BlockState {
   int most_pairs;  ///< Tokens that any rank sends to any one rank.
   int received;
   int rows;
+  int disagreed;
   int overflowing;  ///< 1 + a rank or expert position that gets too many rows, else 0.
 };
 
@@ -75,6 +77,8 @@ struct Block {
   Word number = 0;  ///< Of the call, from 1.
   int step = 1;     ///< The next flag value. Step 0 is among this rank's own blocks.
 
+  bool has_flags = false;  ///< The flags of this step have been acquired already.
+
   MOEFERRY_HD int rank() const { return call.fabric.rank; }
   MOEFERRY_HD int ranks() const { return call.fabric.ranks; }
   MOEFERRY_HD const ArenaLayout& layout() const { return call.fabric.arena; }
@@ -84,7 +88,10 @@ struct Block {
   MOEFERRY_HD bool is_first_thread() const { return team.thread() == 0; }
   /// One block writes what all blocks know. The last one has the least other work in a tiny batch.
   MOEFERRY_HD bool is_scribe() const { return team.block() == team.blocks() - 1; }
-  MOEFERRY_HD Range my_part(Range whole) const { return whole.part(team.block(), team.blocks()); }
+  /// A call that writes nothing for its peers releases what earlier work wrote. One block can do that, and a
+  /// fence at system scope takes longer the more of them there are.
+  MOEFERRY_HD int flagging_blocks() const { return call.all_in_place() ? 1 : team.blocks(); }
+  MOEFERRY_HD Range my_part(Range whole) const { return whole.part(team.block(), call.fabric.by_blocks); }
 
   MOEFERRY_HD BlockState& state() const { return *reinterpret_cast<BlockState*>(team.workspace()); }
   MOEFERRY_HD Peer& peer(int rank) const {
@@ -107,21 +114,23 @@ struct Block {
            (team.arena(rank()) + layout().zero_copy(static_cast<int>(call.header[kFieldBuffer])));
   }
 
-  /// Shares out [0, count) among the block's threads.
-  template <class Body>
+  /// Shares out [0, count) among the block's threads. A tiny batch is bound by the length of its chain of
+  /// instructions, so independent chores start at different `kQuarter`s of the block and run side by side.
+  template <int kQuarter = 0, class Body>
   MOEFERRY_HD void each(int count, Body&& body) const {
+    const auto threads = static_cast<unsigned>(team.threads());
     MOEFERRY_UNROLL(1)
-    for (auto i = static_cast<unsigned>(team.thread()); i < static_cast<unsigned>(count);
-         i += team.threads()) {
+    for (unsigned i = (team.thread() + threads - kQuarter * threads / 4) % threads;
+         i < static_cast<unsigned>(count); i += threads) {
       body(static_cast<int>(i));
     }
   }
 
   /// Shares out every slot of `count` tokens.
-  template <class Body>
+  template <int kQuarter = 0, class Body>
   MOEFERRY_HD void each_slot(int count, Body&& body) const {
-    each(count * call.top_k, [&](int i) {
-      const auto token = static_cast<int>(static_cast<unsigned>(i) / static_cast<unsigned>(call.top_k));
+    each<kQuarter>(count * call.top_k, [&](int i) {
+      const int token = call.by_top_k.divide(i);
       body(token, i - token * call.top_k);
     });
   }

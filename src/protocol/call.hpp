@@ -20,6 +20,8 @@ struct Fabric {
   Monitor* monitor = nullptr;
   Word timeout_ns = 0;
   bool maskable = false;
+  Divisor by_ranks;
+  Divisor by_blocks;
 };
 
 /// A [tokens, top_k] argument, with strides in elements.
@@ -29,7 +31,7 @@ struct SlotArray {
   std::int64_t slot_stride = 0;
 
   template <class T>
-  MOEFERRY_HD T at(int token, int k) const {
+  MOEFERRY_HD const T& at(int token, int k) const {
     return static_cast<const T*>(data)[token * token_stride + k * slot_stride];
   }
 };
@@ -55,6 +57,7 @@ struct Call {
   int local_experts = 0;
   int tokens = 0;
   int top_k = 0;
+  Divisor by_top_k;
   Layout layout = Layout::kRank;
   int alignment = 1;
   int capacity = 0;      ///< Of a rank, or of a slab.
@@ -91,6 +94,13 @@ struct Call {
   MOEFERRY_HD bool by_expert() const { return layout != Layout::kRank; }
   /// Combine sends a row for each slot, not for each rank.
   MOEFERRY_HD bool by_slot() const { return has(kFieldReduction); }
+  /// A combine whose owners read every term where it lies.
+  MOEFERRY_HD bool all_in_place() const {
+    return op == Op::kCombine && zero_copy() && !has(kFieldFp8Wire) && (by_slot() || !by_expert());
+  }
+  MOEFERRY_HD bool reads_handle() const {
+    return !screens && (op == Op::kCombine || op == Op::kRepeatDispatch);
+  }
   MOEFERRY_HD int buckets() const { return fabric.ranks + placement.experts; }
   MOEFERRY_HD std::int64_t id(int token, int k) const {
     return wide_ids ? ids.at<std::int64_t>(token, k) : ids.at<std::int32_t>(token, k);

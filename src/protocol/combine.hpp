@@ -7,19 +7,21 @@ namespace moeferry {
 template <class Team>
 class CombineSteps {
  public:
-  MOEFERRY_HD explicit CombineSteps(const Block<Team>& block)
+  MOEFERRY_HD explicit CombineSteps(Block<Team>& block)
       : b_(block),
         call_(block.call),
-        all_in_place_(call_.zero_copy() && !call_.has(kFieldFp8Wire) &&
-                      (call_.by_slot() || !call_.by_expert())),
+        all_in_place_(call_.all_in_place()),
         mailed_(block.state().most_tokens <= call_.mailbox_tokens) {}
 
   MOEFERRY_HD bool sends_early() const { return all_in_place_ || mailed_ || call_.split(); }
 
-  MOEFERRY_HD Outcome meet() const { return await_headers(b_); }
+  MOEFERRY_HD Outcome meet(bool sent) const { return sent ? await_headers_and_flags(b_) : await_headers(b_); }
+
+  MOEFERRY_HD void fill_gaps() const {}
 
   MOEFERRY_HD void send(int round) const {
-    if (all_in_place_) return;
+    // A split call that outgrows the mailbox is refused by the rank whose tokens they are.
+    if (all_in_place_ || (call_.split() && !mailed_)) return;
     const Landing<Team> landing = landing_of(round);
     const bool encode = call_.has(kFieldFp8Wire);
     if (!encode && (call_.by_slot() || !call_.by_expert())) {
@@ -51,7 +53,7 @@ class CombineSteps {
             all_in_place_ || mailed_ ? Range{0, tokens} : round_of(round, call_.round_tokens, tokens)};
   }
 
-  const Block<Team>& b_;
+  Block<Team>& b_;
   const Call& call_;
   bool all_in_place_;
   bool mailed_;
@@ -59,7 +61,6 @@ class CombineSteps {
 
 template <class Team>
 MOEFERRY_HD Outcome combine(Block<Team>& b) {
-  load_routing(b);
   if (b.call.starts) post_header(b);
   CombineSteps<Team> steps(b);
   return transfer(b, steps);

@@ -135,10 +135,10 @@ class SumTerms {
     Range mine = b_.my_part(all);
     if (all.size() > 0 && 2 * all.size() <= b_.team.blocks()) {
       // Several blocks share each token, by columns.
-      const int sharers = b_.team.blocks() / all.size();
-      const int token = b_.team.block() / sharers;
-      const Range part =
-          Range{0, ceil_div(call.hidden, kWireBlock)}.part(b_.team.block() - token * sharers, sharers);
+      const int log_sharers = floor_log2(b_.team.blocks()) - floor_log2(2 * all.size() - 1);
+      const int token = b_.team.block() >> log_sharers;
+      const Range part = Range{0, ceil_div(call.hidden, kWireBlock)}.part_of_power(
+          b_.team.block() - (token << log_sharers), log_sharers);
       columns = {part.begin * kWireBlock, smaller(part.end * kWireBlock, call.hidden)};
       mine = {all.begin + token, all.begin + token + (token < all.size() && part.size() > 0 ? 1 : 0)};
     }

@@ -61,7 +61,7 @@ MOEFERRY_HD void edit_mask(const Block<Team>& b) {
 }
 
 template <class Team>
-MOEFERRY_HD Outcome control(const Block<Team>& b) {
+MOEFERRY_HD Outcome control(Block<Team>& b) {
   if (b.call.screens) return screen(b);
   if (b.call.op == Op::kMask) {
     edit_mask(b);
@@ -77,10 +77,7 @@ MOEFERRY_HD Outcome control(const Block<Team>& b) {
   post_header(b);
   if (b.call.op == Op::kReject) return Outcome::kDone;
   post_flag(b);
-  const Outcome outcome = await_headers(b);
-  if (outcome != Outcome::kDone) return outcome;
-  Block<Team> next = b;
-  return await_flags(next) ? Outcome::kDone : Outcome::kBroken;
+  return await_headers_and_flags(b);
 }
 
 }  // namespace moeferry

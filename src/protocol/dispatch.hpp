@@ -15,29 +15,31 @@ class DispatchSteps {
 
   MOEFERRY_HD bool sends_early() const { return call_.has(kFieldMailed); }
 
-  MOEFERRY_HD Outcome meet() {
-    Outcome outcome = await_headers(b_);
-    if (outcome == Outcome::kDone && plans_) {
-      Totals<Team> totals(b_);
-      outcome = totals.add_up();
-      // The part after a host wait only adds them up again.
-      if (outcome == Outcome::kDone && (call_.starts || call_.split())) totals.write_handle();
-    }
+  MOEFERRY_HD Outcome meet(bool /*sent*/) {
+    if (!plans_) return await_headers(b_);
+    Totals<Team> totals(b_);
+    const Outcome outcome = totals.add_up();
+    // The part after a host wait only adds them up again.
+    if (outcome == Outcome::kDone && (call_.starts || call_.split())) totals.write_handle();
+    b_.team.sync();
     if (call_.host_ticket != 0 && outcome != Outcome::kBroken) tell_host(b_, outcome == Outcome::kDone);
     return outcome;
   }
 
   MOEFERRY_HD void send(int round) {
-    if (plans_ && round == 0) send_records(b_, 0);
-    b_.team.scatter(SendRows<Team>(b_, round), b_.scratch());
+    b_.team.scatter(SendRows<Team>(b_, round), b_.scratch(), [&] {
+      if (plans_ && round == 0) send_records(b_, 0);
+    });
+  }
+
+  /// Runs while the peers' rows are on their way.
+  MOEFERRY_HD void fill_gaps() const {
+    if (call_.local_ids) clear_local_ids(b_, b_.my_part({b_.state().received, call_.rows}));
+    if (call_.zero_padding) zero_padding(b_);
   }
 
   MOEFERRY_HD bool receive(int round) {
-    if (round == 0) {
-      if (plans_ && !receive_all_records()) return false;
-      if (call_.local_ids) clear_local_ids(b_, b_.my_part({b_.state().received, call_.rows}));
-      if (call_.zero_padding) zero_padding(b_);
-    }
+    if (round == 0 && plans_ && !receive_all_records()) return false;
     if (!call_.zero_copy() || call_.by_expert()) b_.team.scatter(ReceiveRows<Team>(b_, round), b_.scratch());
     return true;
   }
@@ -71,7 +73,6 @@ class DispatchSteps {
 template <class Team>
 MOEFERRY_HD Outcome dispatch(Block<Team>& b) {
   if (b.call.op == Op::kRepeatDispatch) {
-    load_routing(b);
     if (b.call.starts) post_header(b);
   } else if (b.call.starts) {
     Planner<Team> planner(b);

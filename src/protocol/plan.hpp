@@ -11,6 +11,15 @@ namespace moeferry {
 /// Scratch that planning needs at least: two counts and a bitmap word for each bucket.
 MOEFERRY_HD constexpr int plan_bytes(int buckets) { return 12 * buckets; }
 
+inline constexpr int kTileWords = 8;
+
+/// With room, the bitmap covers more tokens, and the tables of Totals lie after the planner's and not over
+/// them.
+template <class Team>
+MOEFERRY_HD bool has_room_to_plan(const Block<Team>& b) {
+  return b.scratch().bytes >= 4 * (2 + kTileWords) * b.call.buckets() + plan_bytes(b.call.buckets());
+}
+
 template <class Team>
 class Planner {
  public:
@@ -22,8 +31,7 @@ class Planner {
         before_(total_ + buckets_),
         bits_(reinterpret_cast<std::uint32_t*>(before_ + buckets_)),
         mine_(block.my_part({0, block.call.tokens})) {
-    const bool roomy = block.scratch().bytes >= 4 * buckets_ * (2 + kTileWords);
-    tile_tokens_ = 32 * (roomy ? kTileWords : 1);
+    tile_tokens_ = 32 * (has_room_to_plan(block) ? kTileWords : 1);
     // Counting a small batch in every block is cheaper than a barrier among them.
     const bool small = call_.tokens <= tile_tokens_ && call_.tokens * call_.top_k <= kSmallSlots;
     shared_ = !small && block.team.blocks() > 1;
@@ -52,14 +60,14 @@ class Planner {
       const Range experts =
           call_.by_expert() ? Range{0, call_.placement.experts} : call_.placement.positions_of(q);
       Word* counts = b_.words(q, b_.layout().counts(b_.number, b_.rank()));
-      b_.each(ranks + experts.size(), [&](int i) {
+      b_.template each<2>(ranks + experts.size(), [&](int i) {
         const int bucket = i < ranks ? i : i + experts.begin;
         store_relaxed(&counts[bucket], CountWord::make(b_.number, total_[bucket]));
       });
     }
   }
 
-  /// Writes the slots of this block's tokens into the handle.
+  /// Writes the slots of this block's tokens into the handle. Other threads see them after the next barrier.
   MOEFERRY_HD void place() {
     const bool still_marked = counted_.size() <= tile_tokens_;
     MOEFERRY_UNROLL(1)
@@ -67,7 +75,7 @@ class Planner {
       const Range tile = tile_at(first);
       if (!still_marked) mark(tile);
       const Range tokens{larger(tile.begin, mine_.begin), smaller(tile.end, mine_.end)};
-      b_.each_slot(tokens.size(), [&](int i, int k) {
+      b_.template each_slot<3>(tokens.size(), [&](int i, int k) {
         const int token = tokens.begin + i;
         call_.routing.slots[token * call_.top_k + k] = slot_of(token, k, token - tile.begin);
       });
@@ -75,11 +83,10 @@ class Planner {
       b_.team.sync();
       tally(tile, before_);
     }
-    b_.team.sync();
+    if (!has_room_to_plan(b_)) b_.team.sync();
   }
 
  private:
-  static constexpr int kTileWords = 8;
   static constexpr int kSmallSlots = 2048;
 
   MOEFERRY_HD Range tile_at(int first) const { return {first, smaller(first + tile_tokens_, counted_.end)}; }
@@ -96,6 +103,7 @@ class Planner {
     b_.team.sync();
     b_.each_slot(tile.size(), [&](int i, int k) {
       const std::int64_t id = call_.id(tile.begin + i, k);
+      if (call_.weights.data) b_.team.prefetch(&call_.weights.template at<float>(tile.begin + i, k));
       if (is_expert(id)) {
         std::uint32_t* words = bits_ + (i >> 5) * buckets_;
         block_or(&words[call_.placement.rank_of(static_cast<int>(id))], 1U << (i & 31));
@@ -171,13 +179,17 @@ class Planner {
     int last_on_rank = 0;
     int on_rank = 0;
     int on_expert = 0;
-    MOEFERRY_UNROLL(4)
+    // The low half of an id is enough: with a bad id anywhere, no slot is used.
+    const auto* ids = static_cast<const std::byte*>(call_.ids.data) +
+                      token * call_.ids.token_stride * (call_.wide_ids ? 8 : 4);
+    const std::int64_t stride = call_.ids.slot_stride * (call_.wide_ids ? 8 : 4);
+    MOEFERRY_UNROLL(8)
     for (int other = 0; other < call_.top_k; ++other) {
-      const std::int64_t other_id = call_.id(token, other);
-      const int at = is_expert(other_id) ? call_.placement.position_of(static_cast<int>(other_id)) : -1;
-      if (at < neighbours.begin || at >= neighbours.end) continue;
-      last_on_rank = other;
-      ++on_rank;
+      const int other_id = *reinterpret_cast<const std::int32_t*>(ids + other * stride);
+      const int at = is_below(other_id, call_.placement.experts) ? call_.placement.position_of(other_id) : -1;
+      const bool neighbour = is_below(at - neighbours.begin, neighbours.size());
+      last_on_rank = neighbour ? other : last_on_rank;
+      on_rank += neighbour ? 1 : 0;
       on_expert += at == position ? 1 : 0;
     }
     slot.position = position;

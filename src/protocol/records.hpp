@@ -18,11 +18,11 @@ template <class Team>
 MOEFERRY_HD void send_records(const Block<Team>& b, int round) {
   const Call& call = b.call;
   const Range mine = b.my_part({0, call.tokens});
-  b.each_slot(mine.size(), [&](int i, int k) {
+  b.template each_slot<3>(mine.size(), [&](int i, int k) {
     const Slot* slots = call.routing.slots + (mine.begin + i) * call.top_k;
     Slot entry = slots[k];
     entry.rank_index = mine.begin + i;
-    MOEFERRY_UNROLL(4)
+    MOEFERRY_UNROLL(8)
     for (int other = 0; other < call.top_k; ++other) {
       const Slot to = slots[other];
       const int index = to.rank_index - round * call.round_records;

@@ -8,6 +8,7 @@
 // item with a `wanted` member.
 //
 //   scatter   `job.format` is a CopyFormat. For k below the width, `job.copy(item, k)` gives a Copy.
+//             An optional chore, which takes no barrier, runs beside the copies.
 //   reduce    `job.format` is a SumFormat. The Terms `job.term(item, k)` are added in order, over
 //             `job.columns`, into the row at `item.to`.
 
@@ -61,6 +62,10 @@ struct CopyFormat {
 struct Copy {
   Row from;
   Row to;
+};
+
+struct NoChore {
+  MOEFERRY_HD void operator()() const {}
 };
 
 struct SumFormat {

@@ -8,9 +8,7 @@ namespace moeferry {
 /// is kDone, the back end must see to spoil_outputs().
 template <class Team, class Body>
 MOEFERRY_HD Outcome run_block(Block<Team>& b, Body&& body) {
-  if (!open_turn(b)) return Outcome::kBroken;
-  const bool claims = b.call.starts && !b.call.screens;
-  const Outcome outcome = claims && !claim_turn(b) ? Outcome::kBroken : body(b);
+  const Outcome outcome = open_turn(b) ? body(b) : Outcome::kBroken;
   if (outcome == Outcome::kBroken) {
     report_breakdown(b);
   } else if (b.call.retires) {

@@ -3,7 +3,7 @@
 // The joint half of the routing plan. From everybody's counts, each block works out where every rank's rows
 // start in every output, and so each rank also learns of any other's overflow.
 
-#include "protocol/agreement.hpp"
+#include "protocol/plan.hpp"
 
 namespace moeferry {
 
@@ -18,21 +18,29 @@ class Totals {
   MOEFERRY_HD explicit Totals(const Block<Team>& block)
       : b_(block),
         call_(block.call),
-        total_(reinterpret_cast<int*>(block.scratch().data)),
+        total_(reinterpret_cast<int*>(block.scratch().data) +
+               (has_room_to_plan(block) ? (2 + kTileWords) * block.call.buckets() : 0)),
         base_(total_ + block.call.buckets()),
+        start_(base_ + block.call.buckets()),
         local_(block.call.placement.positions_of(block.rank())) {}
 
+  /// Waits for the headers too.
   MOEFERRY_HD Outcome add_up() {
     // The rank layout places no row by expert, so there only the scribe counts them, for the caller.
     Range experts{0, call_.placement.experts};
     if (!call_.by_expert()) experts = b_.is_scribe() ? local_ : Range{0, 0};
     const int ranks = b_.ranks();
-    const bool arrived = poll_until(b_, ranks + experts.size(),
-                                    [&](int i) { return add_up_bucket(i < ranks ? i : i + experts.begin); });
-    if (!arrived) return Outcome::kBroken;
+    const Outcome outcome = await_headers(
+        b_, ranks + experts.size(), [&](int i) { return add_up_bucket(i < ranks ? i : i + experts.begin); });
+    if (outcome != Outcome::kDone) return outcome;
 
     b_.each(ranks, [&](int q) { lay_out(q); });
     b_.team.sync();
+    if (experts.size() > 0) {
+      b_.each(local_.size(), [&](int i) {
+        b_.expert(i) = {start_[ranks + local_.begin + i], total_[ranks + local_.begin + i]};
+      });
+    }
     if (b_.state().overflowing == 0) return Outcome::kDone;
     latch_failure(b_, overflow());
     return Outcome::kFailed;
@@ -42,10 +50,12 @@ class Totals {
     const Routing& routing = call_.routing;
     if (call_.by_expert()) {
       const Range mine = b_.my_part({0, call_.tokens});
-      b_.each(mine.size() * call_.top_k, [&](int i) {
+      b_.template each<3>(mine.size() * call_.top_k, [&](int i) {
         const int index = mine.begin * call_.top_k + i;
         const Slot slot = routing.slots[index];
-        routing.remote_rows[index] = slot.filled ? base_[b_.ranks() + slot.position] + slot.expert_index : -1;
+        routing.remote_rows[index] = slot.filled ? start_[b_.ranks() + slot.position] +
+                                                       base_[b_.ranks() + slot.position] + slot.expert_index
+                                                 : -1;
       });
     }
     if (b_.is_scribe()) {
@@ -54,7 +64,7 @@ class Totals {
         routing.offsets[i] = b_.expert(i).start;
         add_relaxed(&b_.local().counters.rows[local_.begin + i], b_.expert(i).count);
       });
-      b_.each(b_.ranks(), [&](int q) {
+      b_.template each<1>(b_.ranks(), [&](int q) {
         routing.rank_starts[q] = b_.peer(q).start;
         routing.rank_bases[q] = b_.peer(q).base;
       });
@@ -63,32 +73,50 @@ class Totals {
         *routing.head = {static_cast<std::uint32_t>(b_.number), routing.fingerprint, b_.state().most_tokens};
       }
     }
-    b_.team.sync();
   }
 
  private:
-  /// Returns a rank whose count has not arrived, or -1. The loop has no exit, so that its loads overlap.
+  /// Returns a rank whose count has not arrived, or -1.
   MOEFERRY_HD int add_up_bucket(int bucket) const {
+    constexpr int kLoadsInFlight = 8;
     int missing = -1;
     std::int64_t total = 0;
+    int base = 0;
     int most = 0;
-    MOEFERRY_UNROLL(8)
-    for (int q = 0; q < b_.ranks(); ++q) {
-      const Word word = count_word(b_, q, bucket);
-      const bool masked = b_.peer(q).masked != 0;
-      if (!masked && !CountWord::is_from(word, b_.number)) missing = q;
-      const int count = masked ? 0 : static_cast<int>(CountWord::value(word));
-      if (q == b_.rank()) base_[bucket] = static_cast<int>(total);
-      if (bucket == b_.rank()) {
-        b_.peer(q).start = static_cast<int>(total);
-        b_.peer(q).count = count;
+    MOEFERRY_UNROLL(1)
+    for (int first = 0; first < b_.ranks(); first += kLoadsInFlight) {
+      Word words[kLoadsInFlight];
+      MOEFERRY_UNROLL(kLoadsInFlight)
+      for (int i = 0; i < kLoadsInFlight; ++i)
+        words[i] = count_word(b_, smaller(first + i, b_.ranks() - 1), bucket);
+      MOEFERRY_UNROLL(kLoadsInFlight)
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        const int q = first + i;
+        const bool counts = q < b_.ranks() && !(call_.fabric.maskable && b_.peer(q).masked);
+        missing = counts && !CountWord::is_from(words[i], b_.number) ? q : missing;
+        const int count = counts ? static_cast<int>(CountWord::value(words[i])) : 0;
+        base = q == b_.rank() ? static_cast<int>(total) : base;
+        if (bucket == b_.rank() && q < b_.ranks()) {
+          b_.peer(q).start = static_cast<int>(total);
+          b_.peer(q).count = count;
+        }
+        total += count;
+        most = larger(most, count);
       }
-      total += count;
-      most = larger(most, count);
     }
-    total_[bucket] = static_cast<int>(smaller<std::int64_t>(total, INT32_MAX));
-    if (missing < 0 && bucket < b_.ranks()) block_max(&b_.state().most_pairs, most);
-    return missing;
+    if (missing >= 0) return missing;
+    const auto rows = static_cast<int>(smaller<std::int64_t>(total, INT32_MAX));
+    total_[bucket] = rows;
+    base_[bucket] = base;
+    if (bucket < b_.ranks()) {
+      block_max(&b_.state().most_pairs, most);
+    } else if (call_.layout == Layout::kSlab) {
+      start_[bucket] = call_.capacity;
+      if (rows > call_.capacity) block_max(&b_.state().overflowing, 1 + bucket);
+    } else {
+      start_[bucket] = padded(rows);
+    }
+    return -1;
   }
 
   MOEFERRY_HD int padded(int count) const {
@@ -102,14 +130,12 @@ class Totals {
     std::int64_t next = 0;
     if (call_.by_expert() || (is_me && b_.is_scribe())) {
       const Range experts = call_.placement.positions_of(q);
+      int* starts = start_ + b_.ranks() + experts.begin;
+      MOEFERRY_UNROLL(8)
       for (int i = 0; i < experts.size(); ++i) {
-        const int bucket = b_.ranks() + experts.begin + i;
-        const int count = total_[bucket];
-        if (is_me) b_.expert(i) = {static_cast<int>(next), count};
-        base_[bucket] = static_cast<int>(base_[bucket] + next);
-        if (call_.layout == Layout::kSlab && count > call_.capacity)
-          block_max(&b_.state().overflowing, 1 + bucket);
-        next += call_.layout == Layout::kSlab ? call_.capacity : padded(count);
+        const int extent = starts[i];
+        starts[i] = static_cast<int>(next);
+        next += extent;
       }
     }
     const std::int64_t rows = call_.by_expert() ? next : total_[q];
@@ -141,7 +167,8 @@ class Totals {
   const Block<Team>& b_;
   const Call& call_;
   int* total_;
-  int* base_;  ///< Where this rank's rows start in each bucket's output.
+  int* base_;   ///< The rows that lower ranks put in each bucket.
+  int* start_;  ///< Where each expert starts in its rank's output; before that, how many rows it takes.
   Range local_;
 };
 

@@ -6,8 +6,8 @@ namespace moeferry {
 
 /// The course of dispatch and combine alike: send, flag, wait, receive, in as many rounds as the stage needs.
 ///
-/// `steps.meet()` waits for the peers to enter the call. It comes first if sending needs their counts or a
-/// part of the arena that the previous call may still be reading. If `steps.sends_early()` it comes after,
+/// `steps.meet(sent)` waits for the peers to enter the call. It comes first if sending needs their counts or
+/// a part of the arena that the previous call may still be reading. If `steps.sends_early()` it comes after,
 /// and a rank's rows leave at once.
 template <class Team, class Steps>
 MOEFERRY_HD Outcome transfer(Block<Team>& b, Steps& steps) {
@@ -18,7 +18,7 @@ MOEFERRY_HD Outcome transfer(Block<Team>& b, Steps& steps) {
   MOEFERRY_UNROLL(1)
   for (int round = 0;;) {
     if (!met && (sent || !steps.sends_early())) {
-      const Outcome outcome = steps.meet();
+      const Outcome outcome = steps.meet(sent);
       if (outcome != Outcome::kDone) return outcome;
       met = true;
     }
@@ -30,6 +30,7 @@ MOEFERRY_HD Outcome transfer(Block<Team>& b, Steps& steps) {
       if (!met) continue;
     }
     if (!call.finishes) return Outcome::kDone;
+    if (round == 0) steps.fill_gaps();
     if (!await_flags(b) || !steps.receive(round)) return Outcome::kBroken;
     if (++round >= steps.rounds()) return Outcome::kDone;
     if (!sync_ranks(b)) return Outcome::kBroken;

@@ -6,29 +6,50 @@
 
 namespace moeferry {
 
-/// Learns the call's number and clears the workspace. False if an earlier call broke down.
+/// What a block needs of a handle that an earlier dispatch made, and whether it can be used.
 template <class Team>
-MOEFERRY_HD bool open_turn(Block<Team>& b) {
+MOEFERRY_HD void read_routing_head(const Block<Team>& b) {
+  const Routing& routing = b.call.routing;
+  const RoutingHead head = *routing.head;
+  BlockState& state = b.state();
+  state.received = routing.rank_starts[b.ranks()];
+  state.most_tokens = head.most_tokens;
+  state.header[kFieldRouting] = head.call;
+  const bool fits = head.fingerprint == routing.fingerprint && state.received <= b.call.max_received;
+  state.header[kFieldFault] = fits                    ? kNoFault
+                              : head.fingerprint == 0 ? kFaultFailedHandle
+                                                      : kFaultForeignHandle;
+}
+
+template <class Team>
+MOEFERRY_HD void fill_workspace(const Block<Team>& b) {
   const Call& call = b.call;
-  const Word started = load_relaxed(&b.local().counters.calls[b.team.block()]);
-  const Word broken = load_relaxed(&b.local().broken);
-  b.each(b.ranks(),
-         [&](int q) { b.peer(q) = Peer{.masked = call.fabric.maskable ? b.local().masked[q] : 0}; });
-  b.each(kFields, [&](int field) {
-    b.state().header[field] = field == kFieldBlocks ? b.team.blocks() : call.header[field];
+  b.template each<1>(b.ranks(), [&](int q) {
+    Peer peer{.masked = call.fabric.maskable ? b.local().masked[q] : 0};
+    if (call.reads_handle()) {
+      peer.base = call.routing.rank_bases[q];
+      peer.start = call.routing.rank_starts[q];
+      peer.count = peer.masked ? 0 : call.routing.rank_starts[q + 1] - peer.start;
+    }
+    b.peer(q) = peer;
   });
-  if (b.is_first_thread()) {
+  b.template each<2>(kFields, [&](int field) {
+    if (call.reads_handle() && (field == kFieldRouting || field == kFieldFault)) return;
+    b.state().header[field] = field == kFieldBlocks ? b.flagging_blocks() : call.header[field];
+  });
+  b.template each<3>(1, [&](int /*only*/) {
     BlockState& state = b.state();
-    state.breakdown = state.bad_slot = state.most_tokens = state.most_pairs = state.overflowing = 0;
-  }
-  b.number = call.starts ? started + 1 : started - call.overlap;
-  return !b.team.any(broken != 0);
+    state.breakdown = state.bad_slot = state.most_tokens = state.most_pairs = state.disagreed =
+        state.overflowing = 0;
+    if (call.reads_handle()) read_routing_head(b);
+  });
 }
 
 /// Calls up to `number` have ended here, so peers may reuse what those read.
 template <class Team>
 MOEFERRY_HD void post_retired(const Block<Team>& b, Word number) {
-  b.each(b.ranks(), [&](int q) { store_relaxed(b.words(q, ArenaLayout::retired(b.rank())), number); });
+  b.template each<1>(b.ranks(),
+                     [&](int q) { store_relaxed(b.words(q, ArenaLayout::retired(b.rank())), number); });
   b.team.notify();
 }
 
@@ -37,19 +58,33 @@ MOEFERRY_HD bool has_retired(const Block<Team>& b, int rank, Word number, int le
   return b.peer(rank).masked || load_relaxed(b.words(b.rank(), ArenaLayout::retired(rank))) + less >= number;
 }
 
-/// Counts the call, and waits until the peers have left the last call that used the same half of their
-/// arenas. They have, unless this rank ran ahead through split or rejected calls.
+/// Learns the call's number and counts it. Then waits until the peers have left the last call that used the
+/// same half of their arenas; they have, unless this rank ran ahead through split or rejected calls.
 template <class Team>
-MOEFERRY_HD bool claim_turn(const Block<Team>& b) {
+MOEFERRY_HD bool open_turn(Block<Team>& b) {
+  const Call& call = b.call;
   Word* calls = b.local().counters.calls;
-  if (b.is_first_thread()) store_relaxed(&calls[b.team.block()], b.number);
+  const Word started = load_relaxed(&calls[b.team.block()]);
+  const Word broken = load_relaxed(&b.local().broken);
+  const bool claims = call.starts && !call.screens;
+  b.number = call.starts ? started + 1 : started - call.overlap;
+  bool held_up = false;
+  b.each(claims ? b.ranks() : 0,
+         [&](int q) { held_up |= load_relaxed(b.words(b.rank(), ArenaLayout::retired(q))) + 2 < b.number; });
+  fill_workspace(b);
+  held_up = b.team.any(held_up || broken != 0);
+  if (held_up && b.team.any(broken != 0)) return false;
+  if (!claims) return true;
+
+  b.template each<3>(1, [&](int /*only*/) { store_relaxed(&calls[b.team.block()], b.number); });
   if (b.is_scribe()) {
-    post_retired(b, b.number - 1 - b.call.overlap);
-    b.each(kMaxBlocks - b.team.blocks(),
-           [&](int i) { store_relaxed(&calls[b.team.blocks() + i], b.number); });
+    post_retired(b, b.number - 1 - call.overlap);
+    b.template each<2>(kMaxBlocks - b.team.blocks(),
+                       [&](int i) { store_relaxed(&calls[b.team.blocks() + i], b.number); });
   }
-  return poll_until(b, b.ranks(),
-                    [&](int q) { return q == b.rank() || has_retired(b, q, b.number, 2) ? -1 : q; });
+  return !held_up || poll_until(b, b.ranks(), [&](int q) {
+    return q == b.rank() || has_retired(b, q, b.number, 2) ? -1 : q;
+  });
 }
 
 template <class Team>
@@ -66,8 +101,9 @@ MOEFERRY_HD void retire(const Block<Team>& b) {
 /// Releases everything that this block has written.
 template <class Team>
 MOEFERRY_HD void post_flag(const Block<Team>& b) {
+  if (b.team.block() >= b.flagging_blocks()) return;
   b.team.sync();
-  b.each(b.ranks(), [&](int q) {
+  b.template each<3>(b.ranks(), [&](int q) {
     store_release(b.words(q, b.layout().flag(b.rank(), b.team.block())), Flag::make(b.number, b.step));
   });
   b.team.notify();
@@ -82,9 +118,13 @@ MOEFERRY_HD bool has_reached(const Block<Team>& b, int rank, int block, int step
 template <class Team>
 MOEFERRY_HD bool await_flags(Block<Team>& b) {
   const int step = b.step++;
+  if (b.has_flags) {
+    b.has_flags = false;
+    return true;
+  }
   const int ranks = b.ranks();
   return poll_until(b, ranks * b.most(&Peer::blocks), [&](int i) {
-    const auto block = static_cast<int>(static_cast<unsigned>(i) / static_cast<unsigned>(ranks));
+    const int block = b.call.fabric.by_ranks.divide(i);
     const int q = i - block * ranks;
     return block >= b.peer(q).blocks || has_reached(b, q, block, step) ? -1 : q;
   });

@@ -87,7 +87,7 @@ class Patience {
 
 /// Polls `missing(i)` for i in [0, count) until none names a rank (it returns -1 when satisfied). It may be
 /// asked again about an item that it was satisfied with. False if the block gave up.
-template <class Team, class Missing>
+template <int kQuarter = 0, class Team, class Missing>
 MOEFERRY_HD bool poll_until(const Block<Team>& b, int count, Missing&& missing) {
   Patience<Team> patience(b);
   bool complete = false;
@@ -95,7 +95,7 @@ MOEFERRY_HD bool poll_until(const Block<Team>& b, int count, Missing&& missing) 
   do {
     doorbell = b.team.doorbell();
     complete = true;
-    b.each(count, [&](int i) {
+    b.template each<kQuarter>(count, [&](int i) {
       const int rank = missing(i);
       if (rank < 0) return;
       complete = false;

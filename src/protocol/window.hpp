@@ -22,18 +22,17 @@ class Window {
   /// time.
   template <class IndicesOf>
   MOEFERRY_HD Window(const Block<Team>& block, IndicesOf&& indices_of) : b_(block) {
-    const auto blocks = static_cast<unsigned>(b_.team.blocks());
-    // Staggers the ranks, so that their first tokens fall to different blocks.
-    const unsigned stagger = larger(blocks / static_cast<unsigned>(b_.ranks()), 1U);
+    const Divisor& blocks = b_.call.fabric.by_blocks;
     b_.team.sync();
     b_.each(b_.ranks(), [&](int q) {
       const Range indices = indices_of(q);
-      const unsigned owner = (indices.begin + q * stagger) % blocks;
-      const unsigned me = b_.team.block();
-      const int first = indices.begin + static_cast<int>(me >= owner ? me - owner : me + blocks - owner);
+      // Staggers the ranks, so that their first tokens fall to different blocks.
+      const int stagger = larger(b_.call.fabric.by_ranks.divide(blocks.value()), 1);
+      const int owner = blocks.remainder(indices.begin + q * stagger);
+      const int me = b_.team.block();
+      const int first = indices.begin + (me >= owner ? me - owner : me + blocks.value() - owner);
       b_.peer(q).first = first;
-      b_.peer(q).mine =
-          first < indices.end ? static_cast<int>(ceil_div<unsigned>(indices.end - first, blocks)) : 0;
+      b_.peer(q).mine = first < indices.end ? blocks.divide(indices.end - first - 1) + 1 : 0;
     });
     b_.team.sync();
     int most = 0;
@@ -50,7 +49,7 @@ class Window {
     if (busy <= kFewTokens) {
       while (turn >= b_.peer(q).mine) turn -= b_.peer(q++).mine;
     } else {
-      turn = static_cast<int>(static_cast<unsigned>(item) / static_cast<unsigned>(b_.ranks()));
+      turn = b_.call.fabric.by_ranks.divide(item);
       q = item - turn * b_.ranks() + b_.rank();
       if (q >= b_.ranks()) q -= b_.ranks();
     }

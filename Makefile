@@ -1,0 +1,58 @@
+# PYTHON=... uses an interpreter of your own, which has pyproject.toml's packages, in place of .venv.
+PYTHON ?= $(CURDIR)/.venv/bin/python
+JOBS ?= $(shell nproc)
+CMAKE_FLAGS ?=
+
+CONFIGURE = cmake -S . -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
+PYTEST = PYTHONPATH=$(CURDIR)/build/dev/python:$(CURDIR)/packages/deep_ep $(PYTHON) -m pytest -q
+VENV = $(if $(filter $(CURDIR)/.venv/%,$(PYTHON)),.venv/ready)
+
+.PHONY: demo configure build test test-gpu sanitize lint clean
+
+demo:
+	scripts/install-packages build
+	$(CONFIGURE) -B build/demo
+	cmake --build build/demo -j $(JOBS) --target moeferry_cli
+	build/demo/bin/moeferry selftest
+	build/demo/bin/moeferry bench --tokens 128
+
+.venv/ready: pyproject.toml
+	scripts/install-packages test
+	scripts/make-venv
+	touch $@
+
+configure: $(VENV)
+	scripts/install-packages test
+	$(CONFIGURE) -B build/dev -DMOEFERRY_TESTS=ON -DMOEFERRY_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON)
+
+build: configure
+	cmake --build build/dev -j $(JOBS)
+
+# Tests that need a GPU run too if there is one, and otherwise say that they were skipped.
+test: build
+	ctest --test-dir build/dev --output-on-failure -j 2
+	$(PYTEST)
+
+test-gpu: build
+	build/dev/bin/moeferry selftest --device cuda
+	build/dev/bin/moeferry_conformance --gtest_filter='Cuda*'
+	build/dev/bin/failure_test --gtest_filter='*Gpu*'
+	$(PYTEST) -m cuda
+
+sanitize: sanitize-address sanitize-thread
+
+sanitize-address: SANITIZERS = address,undefined
+sanitize-thread: SANITIZERS = thread
+sanitize-%:
+	scripts/install-packages test
+	$(CONFIGURE) -B build/$* -DMOEFERRY_TESTS=ON -DMOEFERRY_CUDA=OFF -DMOEFERRY_COMMAND=OFF \
+	  -DMOEFERRY_SANITIZE=$(SANITIZERS)
+	cmake --build build/$* -j $(JOBS)
+	ctest --test-dir build/$* --output-on-failure -j 2
+
+lint: configure
+	scripts/install-packages lint
+	scripts/lint build/dev $(PYTHON)
+
+clean:
+	rm -rf build
