@@ -11,7 +11,7 @@ import torch.distributed as dist
 ResultT = TypeVar("ResultT")
 
 _WARM_UP_CALLS = 3
-_CALLS_PER_GRAPH = 20
+_CALLS_PER_GRAPH = 200
 _CALLS_PER_EAGER_SAMPLE = 4
 
 
