@@ -101,7 +101,11 @@ class EPHandle:
 
     @_Derived
     def psum_num_recv_tokens_per_scaleup_rank(self, routing: Handle) -> Any:
-        return routing.rank_starts[1:]
+        if not self.do_expand:
+            return routing.rank_starts[1:]
+        self._await_dispatch()
+        # Callers return this from a custom operator beside the row weights, which share the routing's memory.
+        return routing.rank_starts[1:].clone()
 
     @_Derived
     def psum_num_recv_tokens_per_expert(self, routing: Handle) -> Any:
