@@ -64,17 +64,19 @@ void add_log_options(CLI::App& command, doctor::LogOptions& log) {
              "Progress lines to leave out of the throughput (default: 2)");
 }
 
+doctor::LibsFacts check_libs_as_asked(const Options& options, doctor::Findings& findings) {
+  doctor::LibsOptions libs = options.libs;
+  libs.scan.hashes = !options.skips_hashes;
+  // A mere look around a shared machine always meets folders that are closed to the user. A gate may not.
+  libs.scan.must_see_everything = !libs.root.empty() || libs.expected.any() || !libs.scan.folders.empty();
+  return doctor::check_libs(libs, findings);
+}
+
 void add_libs(CLI::App& parent, Commands& commands, const SharedOptions& options) {
   doctor::LibsOptions& libs = options->libs;
-  CLI::App& command =
-      add_check(parent, commands, options, "libs",
-                "List every NCCL, RCCL and plugin, and say which copy wins", [options](Report& report, bool) {
-                  doctor::LibsOptions& given = options->libs;
-                  given.scan.hashes = !options->skips_hashes;
-                  given.scan.must_see_everything =
-                      !given.root.empty() || given.expected.any() || !given.scan.folders.empty();
-                  report.libs = doctor::check_libs(given, report.findings);
-                });
+  CLI::App& command = add_check(
+      parent, commands, options, "libs", "List every NCCL, RCCL and plugin, and say which copy wins",
+      [options](Report& report, bool) { report.libs = check_libs_as_asked(*options, report.findings); });
   add_text(command, "--root", "DIR", libs.root, "Check this unpacked image, and nothing outside it");
   add_text(command, "--for", "PROGRAM", libs.program,
            "Predict for this program, script or Python interpreter");
@@ -203,12 +205,13 @@ void add_run(CLI::App& parent, Commands& commands, const SharedOptions& options)
 void define_doctor_command(CLI::App& command, Commands& commands) {
   const auto options = std::make_shared<Options>();
   commands.attach(command, [options](bool json) {
-    return print_report("doctor", options->verdict, json, [](Report& report) {
-      report.libs = doctor::check_libs({.scan = {.must_see_everything = false}}, report.findings);
+    return print_report("doctor", options->verdict, json, [&](Report& report) {
+      report.libs = check_libs_as_asked(*options, report.findings);
       report.node = doctor::check_node({}, report.findings);
     });
   });
   add_verdict_options(command, options->verdict);
+  add_search_options(command, options->libs.scan);
   for (const auto add : {add_libs, add_node, add_launch, add_log, add_run}) add(command, commands, options);
   // Last, since subcommands would inherit it.
   command.footer(

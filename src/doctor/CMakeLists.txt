@@ -1,19 +1,15 @@
-# The readers of untrusted bytes, which the fuzz targets compile a second time.
-set(moeferry_doctor_readers
-  base/file.cpp base/findings.cpp base/format.cpp base/line_decoder.cpp base/sha256.cpp base/text.cpp
-  elf/elf.cpp libs/library.cpp libs/plugin_kinds.cpp loader/ld_cache.cpp
-  log/analyzer.cpp log/communicators.cpp log/errors.cpp log/facts.cpp log/messages.cpp log/record.cpp
-  log/training.cpp)
-
 add_library(moeferry_doctor STATIC
-  ${moeferry_doctor_readers}
-  base/root.cpp
+  base/file.cpp base/findings.cpp base/format.cpp base/line_decoder.cpp base/root.cpp base/sha256.cpp
+  base/text.cpp
+  elf/elf.cpp
   env/environment.cpp env/json_manifest.cpp env/manifest.cpp env/rules.cpp
   launch/check.cpp launch/geometry.cpp
-  libs/check.cpp libs/expectations.cpp libs/inventory.cpp libs/mapped.cpp libs/plugin_binder.cpp
-  libs/provenance.cpp libs/python.cpp libs/resolver.cpp libs/rules.cpp
-  loader/image.cpp loader/link_map.cpp
-  log/check.cpp log/expectations.cpp log/input.cpp
+  libs/check.cpp libs/expectations.cpp libs/inventory.cpp libs/library.cpp libs/mapped.cpp
+  libs/plugin_binder.cpp libs/plugin_kinds.cpp libs/provenance.cpp libs/python.cpp libs/resolver.cpp
+  libs/rules.cpp
+  loader/image.cpp loader/ld_cache.cpp loader/link_map.cpp
+  log/analyzer.cpp log/check.cpp log/communicators.cpp log/errors.cpp log/expectations.cpp log/facts.cpp
+  log/input.cpp log/messages.cpp log/record.cpp log/training.cpp
   node/check.cpp node/counters.cpp node/facts.cpp
   overlay/candidate.cpp overlay/durable.cpp overlay/journal.cpp overlay/overlay.cpp overlay/transaction.cpp
   report/render_json.cpp report/render_text.cpp
@@ -31,3 +27,7 @@ add_executable(moeferry-doctor ../cli/doctor_main.cpp)
 target_link_libraries(moeferry-doctor PRIVATE moeferry_doctor_commands)
 target_link_options(moeferry-doctor PRIVATE -static)
 moeferry_warnings(moeferry-doctor)
+
+# The fuzz test builds this itself, with clang. The target is here for clang-tidy and editors.
+add_library(moeferry_doctor_fuzzer OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/tests/doctor/fuzz/readers.cpp)
+target_link_libraries(moeferry_doctor_fuzzer PRIVATE moeferry_doctor)

@@ -9,6 +9,7 @@ namespace {
 
 constexpr char kEscape = '\x1b';
 constexpr std::string_view kUtf8Mark = "\xef\xbb\xbf";
+constexpr std::string_view kNoBreakSpace = "\xc2\xa0";  // What a web page or a chat leaves in a paste.
 constexpr size_t kBytesToDecide = 16;
 
 void append_utf8(std::string& text, uint32_t code) {
@@ -16,6 +17,11 @@ void append_utf8(std::string& text, uint32_t code) {
   constexpr uint32_t kLead[] = {0, 0xc0, 0xe0, 0xf0};
   text += static_cast<char>(kLead[trailing] | code >> (6 * trailing));
   for (unsigned i = trailing; i-- > 0;) text += static_cast<char>(0x80U | (code >> (6 * i) & 0x3fU));
+}
+
+bool is_plain(std::string_view text) {
+  const auto lacks = [&](char c) { return text.find(c) == std::string_view::npos; };
+  return lacks(kEscape) && lacks('\0') && lacks(kNoBreakSpace.front()) && lacks(kUtf8Mark.front());
 }
 
 // The length of the escape sequence that `text` starts with.
@@ -95,6 +101,7 @@ void LineDecoder::split_lines(std::string_view text) {
   // Both searches are kept between lines: a file with only one kind of line end is then scanned once.
   size_t feed_at = text.find('\n');
   size_t return_at = text.find('\r');
+  const bool all_plain = is_plain(text);
   for (size_t start = 0; start < text.size();) {
     if (feed_at < start) feed_at = text.find('\n', start);
     if (return_at < start) return_at = text.find('\r', start);
@@ -109,8 +116,14 @@ void LineDecoder::split_lines(std::string_view text) {
     follows_carriage_return_ = end == return_at;
     start = end + 1;
     if (ends_crlf) continue;
-    emit(partial_line_.empty() ? piece : std::string_view(partial_line_ += piece));
-    partial_line_.clear();
+    if (!partial_line_.empty()) {
+      emit(partial_line_ += piece);
+      partial_line_.clear();
+    } else if (all_plain) {
+      handler_(piece, number_);
+    } else {
+      emit(piece);
+    }
     ++number_;
   }
   if (partial_line_.size() > longest_line_) {
@@ -123,16 +136,20 @@ void LineDecoder::split_lines(std::string_view text) {
 
 void LineDecoder::emit(std::string_view line) {
   consume(line, kUtf8Mark);  // On any line, because files get concatenated.
-  if (line.find(kEscape) == std::string_view::npos && line.find('\0') == std::string_view::npos) {
+  if (is_plain(line)) {
     handler_(line, number_);
     return;
   }
   cleaned_.clear();
   while (!line.empty()) {
-    const auto plain = std::find_if(line.begin(), line.end(), [](char c) { return c == kEscape || c == 0; });
-    cleaned_.append(line.data(), plain - line.begin());
-    line.remove_prefix(plain - line.begin());
-    if (!line.empty()) line.remove_prefix(line.front() == kEscape ? escape_length(line) : 1);
+    if (line.front() == kEscape) {
+      line.remove_prefix(escape_length(line));
+    } else if (consume(line, kNoBreakSpace)) {
+      cleaned_ += ' ';
+    } else {
+      if (line.front() != 0) cleaned_ += line.front();
+      line.remove_prefix(1);
+    }
   }
   handler_(cleaned_, number_);
 }

@@ -1,8 +1,11 @@
 #include "doctor/base/text.hpp"
 
 #include <algorithm>
-#include <charconv>
-#include <cstring>
+#include <bit>
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 namespace moeferry::doctor {
 namespace {
@@ -37,19 +40,41 @@ size_t displayable_length(std::string_view text) {
 }  // namespace
 
 size_t find_text(std::string_view text, std::string_view wanted, size_t from) {
-  constexpr size_t kRepaysSetup = 512;
-  if (from > text.size() || text.size() - from < kRepaysSetup) return text.find(wanted, from);
-  const void* found = memmem(text.data() + from, text.size() - from, wanted.data(), wanted.size());
-  return found == nullptr ? std::string_view::npos : static_cast<const char*>(found) - text.data();
+#ifdef __SSE2__
+  // Tests sixteen places at once for the first and the last character, and compares in full where both fit.
+  constexpr size_t kBlock = sizeof(__m128i);
+  if (!wanted.empty() && from <= text.size() && text.size() - from >= wanted.size() - 1 + kBlock) {
+    const __m128i first = _mm_set1_epi8(wanted.front());
+    const __m128i last = _mm_set1_epi8(wanted.back());
+    const auto load = [](const char* bytes) {
+      return _mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes));
+    };
+    const size_t span = wanted.size() - 1;
+    const char* const final_block = text.data() + text.size() - span - kBlock;
+    for (const char* block = text.data() + from;; block += kBlock) {
+      block = std::min(block, final_block);
+      const __m128i fits =
+          _mm_and_si128(_mm_cmpeq_epi8(load(block), first), _mm_cmpeq_epi8(load(block + span), last));
+      for (unsigned bits = _mm_movemask_epi8(fits); bits != 0; bits &= bits - 1) {
+        const char* const place = block + std::countr_zero(bits);
+        size_t same = 1;
+        while (same < span && place[same] == wanted[same]) ++same;
+        if (same >= span) return place - text.data();
+      }
+      if (block == final_block) return std::string_view::npos;
+    }
+  }
+#endif
+  return text.find(wanted, from);
 }
 
 std::string_view after(std::string_view text, std::string_view marker) {
-  const size_t at = text.find(marker);
+  const size_t at = find_text(text, marker);
   return at == std::string_view::npos ? std::string_view() : text.substr(at + marker.size());
 }
 
 std::string_view before(std::string_view text, std::string_view marker) {
-  return text.substr(0, text.find(marker));
+  return text.substr(0, marker.size() == 1 ? text.find(marker.front()) : find_text(text, marker));
 }
 
 std::string_view leading(std::string_view text, bool (*belongs)(char)) {
@@ -110,10 +135,15 @@ void add_once(Strings& list, std::string_view item) {
 }
 
 std::optional<int64_t> leading_integer(std::string_view text) {
-  if (text.empty() || !is_digit(text.front())) return std::nullopt;
+  size_t length = 0;
   int64_t value = 0;
-  if (std::from_chars(text.data(), text.data() + text.size(), value).ec != std::errc()) return std::nullopt;
-  return value;
+  for (; length < text.size() && is_digit(text[length]); ++length) {
+    if (__builtin_mul_overflow(value, 10, &value) ||
+        __builtin_add_overflow(value, text[length] - '0', &value)) {
+      return std::nullopt;
+    }
+  }
+  return length == 0 ? std::nullopt : std::optional(value);
 }
 
 std::string as_ranges(const std::vector<int64_t>& sorted) {

@@ -26,7 +26,8 @@ inline std::string_view slice(std::string_view bytes, uint64_t offset, uint64_t 
 template <typename Record>
 Record record_at(std::string_view bytes, uint64_t offset, const char* what) {
   Record record;
-  std::memcpy(&record, slice(bytes, offset, sizeof record, what).data(), sizeof record);
+  const std::string_view source = slice(bytes, offset, sizeof record, what);
+  std::memcpy(&record, source.data(), source.size());
   return record;
 }
 

@@ -38,7 +38,7 @@ class DotenvParser {
     rest_.remove_prefix(name.size());
     skip_blanks();
     if (name.empty() || !consume(rest_, "=")) {
-      fail("expected NAME=VALUE. Give a .env or JSON file; for a script, pass the output of `env`");
+      fail("expected NAME=VALUE. Give a .env or JSON file; for a script, pass the output of `env -0`");
     }
     environment_.set(name, read_value(), formatted("{}:{}", label_, line_));
   }
@@ -139,6 +139,12 @@ class DotenvParser {
   int64_t line_ = 1;
 };
 
+// As in /proc/PID/environ and the output of `env -0`: no quoting, and a NUL after each entry.
+bool is_environment_block(std::string_view bytes) {
+  const std::string_view first = bytes.substr(0, bytes.find('\0'));
+  return bytes.ends_with('\0') && contains(first, "=") && !contains(first, "\n");
+}
+
 }  // namespace
 
 size_t parse_dotenv(const std::string& text, const std::string& label, Environment& environment) {
@@ -149,9 +155,14 @@ void read_manifest(const std::string& path, Environment& environment) {
   const std::string label = path == "-" ? "standard input" : path;
   const Descriptor file(path == "-" ? dup(STDIN_FILENO) : open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file) throw_system_error(label);
+  const std::string bytes = read_to_end(file, label);
+  if (is_environment_block(bytes)) {
+    for (const std::string& entry : split(bytes, {"\0", 1})) environment.assign(entry, label);
+    return;
+  }
   std::string text;
   LineDecoder decoder([&](std::string_view line, int64_t) { text.append(line).append("\n"); }, SIZE_MAX);
-  decoder.feed(read_to_end(file, label));
+  decoder.feed(bytes);
   decoder.finish();
   const std::string_view start = trim(text);
   const bool is_json = start.starts_with('{') || start.starts_with('[') || start.starts_with('/');

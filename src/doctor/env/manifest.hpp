@@ -6,7 +6,7 @@
 
 namespace moeferry::doctor {
 
-/// Adds the variables of a .env or JSON file, or of standard input for "-". The path is the host's.
+/// Adds the variables of a .env file, a JSON file or an environment block. "-" is standard input.
 /// Throws InputError if the file is malformed or ambiguous, or sets no variable.
 void read_manifest(const std::string& path, Environment& environment);
 

@@ -64,8 +64,8 @@ void MappedLibraries::look_at(int pid) {
     const bool is_named = contains(name, ".so") && contains(named_plugins, name);
     if (!is_program && !is_named && !may_be_stack_library(name) && !is_torch_backend_name(name)) continue;
     const Strings fields = words(std::string_view(line).substr(0, slash));
-    // Only code counts: a tool that merely reads a library maps it too.
-    if (fields.size() != 5 || !contains(fields[1], "x")) continue;
+    // A tool that merely reads a library maps it too, but only to read.
+    if (fields.size() != 5 || fields[1].starts_with("r--")) continue;
     const LibraryRef library =
         read(pid, {fields[0], formatted("{} {} {}", fields[3], fields[4], path), path, deleted});
     if (library && std::ranges::count(by_process_[pid], library) == 0) by_process_[pid].push_back(library);

@@ -66,7 +66,7 @@ class Binder {
     const Binding* net = resolution_.binding("net");
     if (kind.name != std::string_view("tuner") || net == nullptr || !net->plugin) return "";
     if (net->plugin->product != kAwsOfiNccl || !net->plugin->has_abi("tuner")) return "";
-    const std::string value = settings_.value("NCCL_NET_PLUGIN");
+    std::string value = settings_.value("NCCL_NET_PLUGIN");
     if (!value.empty() && !contains(value, ",")) return value;
     return name_of(process_.objects()[objects_.at(net->plugin->path)].found.path);
   }

@@ -1,15 +1,20 @@
 #include "doctor/log/analyzer.hpp"
 
 #include <algorithm>
+#include <tuple>
 
 #include "doctor/log/errors.hpp"
 #include "doctor/log/messages.hpp"
+#include "doctor/log/prefix.hpp"
+#include "doctor/log/telltales.hpp"
 
 namespace moeferry::doctor {
 namespace {
 
 constexpr size_t kMostProcesses = 1U << 17U;
+constexpr size_t kMostStrangers = 64;
 constexpr size_t kLongestMessage = 1024;
+constexpr size_t kShortestFreeText = 12;
 
 void write_name(std::string& name, std::string_view host, int64_t pid) {
   name.assign(host).append(reinterpret_cast<const char*>(&pid), sizeof pid);
@@ -47,14 +52,28 @@ LineDecoder LogAnalyzer::open(const std::string& label) {
 void LogAnalyzer::read_line(std::string_view line, Location at) {
   ++facts_.lines;
   const std::string_view head = split_records(line, records_);
-  const bool is_only_header = !records_.empty() && records_.front().host.data() == line.data();
-  if (!head.empty() && !is_only_header) read_free_text(head, !records_.empty(), at);
-  for (const Record& record : records_) attribute(record, at);
+  // Ahead of most headers there is nothing, or a launcher's label.
+  const bool has_header = !records_.empty() && !records_.front().host.empty();
+  const size_t length = has_header ? records_.front().host.end() - line.begin() : head.size();
+  const size_t certain_length = has_header ? length - records_.front().host.size() : length;
+  if (certain_length >= kShortestFreeText) read_free_text(line.substr(0, length), !records_.empty(), at);
+  for (Record& record : records_) {
+    // A line without a header, a banner or Megatron's progress, can be spliced onto a message too.
+    const size_t banner = find_text(record.message, "CCL version", 2);
+    if (banner != std::string_view::npos &&
+        read_banner_text(record.message.substr(banner - 1), record.precedes_splice,
+                         files_[at.file].unattributed)) {
+      record.message = record.message.substr(0, banner - 1);
+    }
+    if (record.message.find('|') != std::string_view::npos) training_.read(record.message, at);
+    attribute(record, at);
+  }
 }
 
 void LogAnalyzer::read_free_text(std::string_view text, bool precedes_record, Location at) {
-  if (read_banner_text(text, precedes_record, files_[at.file].unattributed)) return;
-  if (const std::string_view host = after(text, "Hostname     : "); !host.empty()) {
+  if (!may_hold_telltale(text) || read_banner_text(text, precedes_record, files_[at.file].unattributed))
+    return;
+  if (const std::string_view host = after(text, "Hostname     :"); !host.empty()) {
     if (facts_.hosts_with_commit.size() < kMostProcesses) {
       facts_.hosts_with_commit.emplace(before(trim(host), ".").substr(0, 256));
     }
@@ -76,9 +95,16 @@ void LogAnalyzer::attribute(const Record& record, Location at) {
     apply(record, at, *process);
     return;
   }
+  uint32_t& recent = recent_[(static_cast<size_t>(record.pid) * 67 + record.host.back()) % recent_.size()];
+  if (recent < facts_.processes.size() && facts_.processes[recent].pid == record.pid &&
+      facts_.processes[recent].host == record.host) {
+    apply(record, at, recent);
+    return;
+  }
   write_name(name_, record.host, record.pid);
   if (const auto known = by_name_.find(name_); known != by_name_.end()) {
-    apply(record, at, known->second);
+    recent = known->second;
+    apply(record, at, recent);
     return;
   }
   if (facts_.processes.size() + held_count_ >= kMostProcesses) {
@@ -86,7 +112,9 @@ void LogAnalyzer::attribute(const Record& record, Location at) {
     return;
   }
   Pid& pid = pids_[record.pid];
-  if (const auto owner = record.follows_splice ? find_process(pid, record.host, false) : std::nullopt) {
+  // So many strangers with one pid are not hosts, but a program that prints without ending its lines.
+  const bool has_stuck_text = record.follows_splice || pid.held.size() >= kMostStrangers;
+  if (const auto owner = has_stuck_text ? find_process(pid, record.host, false) : std::nullopt) {
     apply(record, at, *owner);
     return;
   }
@@ -143,12 +171,12 @@ void LogAnalyzer::apply(const Record& record, Location at, uint32_t process_inde
   if (read_transport_message(record, at, process)) return;
   if (record.level == Record::Level::kWarning) {
     apply_warning(record, at, process);
-  } else if (message.starts_with("NCCL ") || message.starts_with("RCCL ") || message.starts_with("Librccl")) {
+  } else if (begins(message, "NCCL ") || begins(message, "RCCL ") || begins(message, "Librccl")) {
     read_banner_text(message, record.precedes_splice, process.build);
     files_[at.file].names_commit = files_[at.file].names_commit || !process.build.commits.empty();
   } else if (!communicators_.read(message, at, process_index, process)) {
     if (process.open_warning && is_return_trace(message)) process.open_warning_failed_a_call = true;
-  } else if (process.open_warning && (contains(message, "- Init C") || message.starts_with("Init timings"))) {
+  } else if (process.open_warning && (contains(message, "- Init C") || begins(message, "Init timings"))) {
     keep_earliest(facts_.warnings, std::move(*process.open_warning));
     process.open_warning.reset();
     process.open_warning_failed_a_call = false;
@@ -178,7 +206,7 @@ void LogAnalyzer::release_all_held() {
   std::vector<HeldRecord> all;
   for (auto& [number, pid] : pids_) std::ranges::move(pid.held, std::back_inserter(all));
   // Records with a clean start go first, so that a spliced one can find its process among them.
-  std::ranges::stable_sort(
+  std::ranges::sort(
       all, {}, [](const HeldRecord& held) { return std::pair(held.record.follows_splice, held.location); });
   for (HeldRecord& held : all) {
     const auto owner = find_process(pids_[held.record.pid], held.host, true);
@@ -223,6 +251,10 @@ LogFacts LogAnalyzer::finish() {
   facts_.overflowed = facts_.overflowed || communicators_.overflowed();
   facts_.training = training_.summary();
   sort_by_blame(facts_.errors);
+  std::sort(facts_.processes.begin(), facts_.processes.end(),
+            [](const ProcessLog& left, const ProcessLog& right) {
+              return std::tie(left.host, left.pid, left.file) < std::tie(right.host, right.pid, right.file);
+            });
   return std::move(facts_);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -57,6 +58,7 @@ class LogAnalyzer {
   std::vector<File> files_;
   std::unordered_map<int64_t, Pid> pids_;
   std::unordered_map<std::string, uint32_t> by_name_;
+  std::array<uint32_t, 4096> recent_ = {};  ///< Guesses that spare most lines the look-up by name.
   size_t held_count_ = 0;
   std::string name_;
   std::vector<Record> records_;

@@ -256,7 +256,7 @@ void judge_log(const LogFacts& log, const LogExpectations& expected, Findings& f
 
 LogFacts check_log(const LogOptions& options, Findings& findings) {
   LogAnalyzer analyzer(options.warmup_reports);
-  for (const std::string& path : options.paths) read_logs(path, analyzer, findings);
+  read_logs(options.paths, analyzer, findings);
   LogFacts log = analyzer.finish();
   judge_log(log, options.expected, findings);
   return log;

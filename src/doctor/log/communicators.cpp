@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "doctor/base/format.hpp"
+#include "doctor/log/prefix.hpp"
 
 namespace moeferry::doctor {
 namespace {
@@ -18,10 +19,10 @@ uint64_t leading_hex(std::string_view text) {
 }
 
 // A number counts only if a space follows it, since the line may have been cut inside it.
-std::optional<int64_t> number_after(std::string_view text, std::string_view label) {
-  const std::string_view rest = after(text, label);
-  const bool is_whole = rest.substr(leading(rest, is_digit).size()).starts_with(' ');
-  return is_whole ? leading_integer(rest) : std::nullopt;
+std::optional<int64_t> take_number(std::string_view& text) {
+  const auto number = leading_integer(text);
+  while (!text.empty() && is_digit(text.front())) text.remove_prefix(1);
+  return skip(text, " ") ? number : std::nullopt;
 }
 
 void note_rank(int64_t rank, int64_t size, ProcessLog& process) {
@@ -53,17 +54,18 @@ std::string missing_ranks(const std::set<int64_t>& seen, int64_t size) {
 }  // namespace
 
 bool Communicators::read(std::string_view message, Location at, uint32_t process_index, ProcessLog& process) {
-  const bool is_timing = message.starts_with("Init timings");
+  const bool is_timing = begins(message, "Init timings");
   const std::string_view fields = is_timing ? message : after(message, "comm 0x");
-  const auto rank = number_after(fields, " rank ");
-  auto size = number_after(fields, " nranks ");
-  if (!size) size = number_after(fields, " nRanks ");
+  if (fields.empty()) return false;
+  std::string_view rest = after(fields, " rank ");
+  const auto rank = take_number(rest);
+  const auto size = skip(rest, "nranks ") || skip(rest, "nRanks ") ? take_number(rest) : std::nullopt;
   if (!rank || !size || *rank >= *size || *size > kLargestCommunicator) return false;
   note_rank(*rank, *size, process);
-  process.nodes = std::max(process.nodes, number_after(fields, " nNodes ").value_or(0));
+  if (skip(rest, "nNodes ")) process.nodes = std::max(process.nodes, take_number(rest).value_or(0));
 
-  const std::string_view event = after(fields, "- ");
-  if (is_timing || event.starts_with("Init C")) process.finished_init = true;
+  const std::string_view event = after(rest, "- ");
+  if (is_timing || begins(event, "Init C")) process.finished_init = true;
   if (is_timing) {  // It follows Init COMPLETE, and so makes up for that line if it was damaged.
     for (auto each = members_.lower_bound({process_index, 0});
          each != members_.end() && each->first.first == process_index; ++each) {
@@ -77,8 +79,8 @@ bool Communicators::read(std::string_view message, Location at, uint32_t process
       {"Finalize C", Stage::kFinalized}, {"Revoke C", Stage::kFinalized}, {"Destroy S", Stage::kAtBarrier},
       {"Destroy C", Stage::kDestroyed},  {"Abort", Stage::kAborted}};
   for (const auto& [text, stage] : kEvents) {
-    if (!event.starts_with(text)) continue;
-    const Member seen{process_index, leading_hex(after(fields, "commId 0x")), *rank, *size, stage, at};
+    if (!event.starts_with(text.front()) || !event.starts_with(text)) continue;
+    const Member seen{process_index, leading_hex(after(rest, "commId 0x")), *rank, *size, stage, at};
     advance(leading_hex(fields), seen, stage <= Stage::kReady);
   }
   return true;

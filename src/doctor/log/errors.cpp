@@ -45,9 +45,8 @@ constexpr Pattern kWarnings[] = {
     {"closed by remote peer", "peer-closed", Weight::kConsequence, kLookAtPeer},
     {"Connection reset by peer", "peer-closed", Weight::kConsequence, kLookAtPeer}};
 
-// Each begins with a letter that is rare in logs, which keeps the search fast.
 constexpr Pattern kForeignLines[] = {
-    {"visible by micro batch size", "batch-indivisible", Weight::kCause,
+    {"is not divisible by micro batch", "batch-indivisible", Weight::kCause,
      "`moeferry doctor launch` gives the nearest valid global batch."},
     {"Watchdog caught collective operation timeout", "collective-timeout", Weight::kConsequence,
      "Find the rank that did not join this collective, and read its log."},

@@ -83,8 +83,9 @@ class Reader {
 
 }  // namespace
 
-void read_logs(const std::string& path, LogAnalyzer& analyzer, Findings& findings) {
-  Reader(analyzer, findings).read(path, true);
+void read_logs(const Strings& paths, LogAnalyzer& analyzer, Findings& findings) {
+  Reader reader(analyzer, findings);
+  for (const std::string& path : paths) reader.read(path, true);
 }
 
 }  // namespace moeferry::doctor

@@ -7,8 +7,8 @@
 
 namespace moeferry::doctor {
 
-/// Reads a file, plain or gzip, every file under a folder, or standard input for "-".
+/// Reads files, plain or gzip, every file under a folder, and standard input for "-". None is read twice.
 /// What cannot be read is reported, and whatever could be still counts.
-void read_logs(const std::string& path, LogAnalyzer& analyzer, Findings& findings);
+void read_logs(const Strings& paths, LogAnalyzer& analyzer, Findings& findings);
 
 }  // namespace moeferry::doctor

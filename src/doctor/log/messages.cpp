@@ -1,7 +1,10 @@
 #include "doctor/log/messages.hpp"
 
+#include <algorithm>
+
 #include "doctor/base/format.hpp"
 #include "doctor/base/version.hpp"
+#include "doctor/log/prefix.hpp"
 
 namespace moeferry::doctor {
 namespace {
@@ -62,14 +65,14 @@ bool names_chosen_plugin(std::string_view names) {
 
 void read_gin_plugin(std::string_view text, const Record& record, Location at, ProcessLog& process) {
   std::string name;
-  if (consume(text, "Loaded gin plugin ")) {
+  if (skip(text, "Loaded gin plugin ")) {
     if (read_name_and_abi(text, name, process.gin_abi)) remember(process.gin_loaded, name);
-  } else if (consume(text, "Assigned plugin ") && contains(text, " type ")) {
+  } else if (skip(text, "Assigned plugin ") && contains(text, " type ")) {
     process.gin = before(text, " type ").substr(0, 100);
-  } else if (consume(text, "Skipping plugin ") || consume(text, "Skipping external proxy plugin ")) {
+  } else if (skip(text, "Skipping plugin ") || skip(text, "Skipping external proxy plugin ")) {
     remember(process.gin_skipped, before(text, " index "));
     process.gin_requested = process.gin_requested || contains(text, "NCCL_GIN_TYPE=");
-  } else if (text.starts_with("Failed to initialize any")) {
+  } else if (begins(text, "Failed to initialize any")) {
     process.gin_failure.keep_first(record.message, at);
   } else if (is_load_failure(text)) {
     process.gin_failure_cause.keep_first(record.message, at);
@@ -78,19 +81,19 @@ void read_gin_plugin(std::string_view text, const Record& record, Location at, P
 
 void read_net_plugin(std::string_view text, const Record& record, Location at, ProcessLog& process) {
   const bool has_tail = record.precedes_splice;
-  if (consume(text, "Loaded net plugin ")) {
+  if (skip(text, "Loaded net plugin ")) {
     read_name_and_abi(text, process.plugin, process.plugin_abi);
-  } else if (text.starts_with("Loaded gin plugin ")) {
+  } else if (begins(text, "Loaded gin plugin ")) {
     read_gin_plugin(text, record, at, process);
-  } else if (consume(text, "Plugin name set by env to ")) {
+  } else if (skip(text, "Plugin name set by env to ")) {
     if (process.plugin_file.empty()) process.plugin_file = library_path(text, has_tail);
-  } else if (consume(text, "Failed to find ncclNetPlugin_v")) {
+  } else if (skip(text, "Failed to find ncclNetPlugin_v")) {
     const int64_t abi = contains(text, " ") ? leading_integer(text).value_or(0) : 0;
     if (abi > 0 && abi < 64) process.missed_abis.insert(abi);
     // The oldest ABI of a release is v4 or below until 2.12, and v6 in 2.26 and 2.27, the last to say this.
     const bool was_last = abi == 3 || abi == 4 || (abi == 6 && process.missed_abis.contains(10));
     if (was_last) process.plugin_failure.keep_first(record.message, at);
-  } else if (text.starts_with("Failed to find ncclNetPlugin symbol") || is_load_failure(text) ||
+  } else if (begins(text, "Failed to find ncclNetPlugin symbol") || is_load_failure(text) ||
              (!has_tail && (names_chosen_plugin(after(text, "Could not find:")) ||
                             names_chosen_plugin(after(text, "No plugin found (")) ||
                             names_chosen_plugin(after(text, "Plugin load ("))))) {
@@ -99,10 +102,10 @@ void read_net_plugin(std::string_view text, const Record& record, Location at, P
 }
 
 bool read_libfabric(std::string_view text, const Record& record, Location at, ProcessLog& process) {
-  if (consume(text, "Selected Provider is ") || consume(text, "Selected provider is ")) {
+  if (skip(text, "Selected Provider is ") || skip(text, "Selected provider is ")) {
     const size_t end = text.find_first_of(" ,");
-    if (end != std::string_view::npos && end < 100) process.provider = text.substr(0, end);
-  } else if (consume(text, "Initializing aws-ofi-nccl ") || consume(text, "Using aws-ofi-nccl ")) {
+    if (end < 100) process.provider = text.substr(0, end);
+  } else if (skip(text, "Initializing aws-ofi-nccl ") || skip(text, "Using aws-ofi-nccl ")) {
     if (!record.precedes_splice) process.plugin_version = before(text, " ").substr(0, 100);
   } else if (contains(text, "GDRCopy") && contains(text, "Failed")) {
     process.gin_failure_cause.keep_first(record.message, at);
@@ -137,7 +140,7 @@ void note_network(std::string_view name, const Record& record, Location at, Proc
 void read_channel(const Record& record, Location at, ProcessLog& process) {
   const std::string_view route = after(record.message, "via NET/");
   const std::string_view name = before(route, "/");
-  if (name.size() == route.size() || contains(name, ":")) return;
+  if (name.size() == route.size()) return;
   if (!record.precedes_splice) note_network(name, record, at, process);
   process.uses_gpudirect = process.uses_gpudirect || contains(route, "/GDRDMA");
 }
@@ -146,37 +149,37 @@ void read_channel(const Record& record, Location at, ProcessLog& process) {
 
 bool read_transport_message(const Record& record, Location at, ProcessLog& process) {
   std::string_view text = record.message;
-  if (text.starts_with("Channel ") || text.starts_with("Ring ")) {
+  if (begins(text, "Channel ") || begins(text, "Ring ")) {
     read_channel(record, at, process);
-  } else if (consume(text, "Using network ")) {
+  } else if (skip(text, "Using network ")) {
     note_network(network_name(text, record.precedes_splice), record, at, process);
-  } else if (consume(text, "NET/Plugin:") || consume(text, "NET/Plugin :")) {
+  } else if (skip(text, "NET/Plugin:") || skip(text, "NET/Plugin :")) {
     read_net_plugin(trim(text), record, at, process);
-  } else if (consume(text, "GIN/Plugin: ")) {
+  } else if (skip(text, "GIN/Plugin: ")) {
     read_gin_plugin(text, record, at, process);
-  } else if (consume(text, "NET/OFI ")) {
+  } else if (skip(text, "NET/OFI ")) {
     return read_libfabric(text, record, at, process);
-  } else if (consume(text, "NET/IB : Using ")) {
+  } else if (skip(text, "NET/IB : Using ")) {
     if (contains(text, "/RoCE")) process.link_layer = "RoCE";
     if (contains(text, "/IB")) process.link_layer = "IB";
-  } else if (text.starts_with("NET/IB : No device found") || text.starts_with("Failed to open libibverbs")) {
+  } else if (begins(text, "NET/IB : No device found") || begins(text, "Failed to open libibverbs")) {
     process.fallback_cause.keep_first(text, at);
-  } else if (consume(text, "Assigned NET plugin ")) {
+  } else if (skip(text, "Assigned NET plugin ")) {
     if (contains(text, " to comm")) process.assigned_network = before(text, " to comm").substr(0, 100);
-  } else if (consume(text, "Assigned GIN plugin ")) {
+  } else if (skip(text, "Assigned GIN plugin ")) {
     if (contains(text, " to comm")) process.gin = before(text, " to comm").substr(0, 100);
-  } else if (consume(text, "Successfully loaded external network plugin ") ||
-             consume(text, "Plugin Path : ") || consume(text, "Successfully loaded external plugin ")) {
+  } else if (skip(text, "Successfully loaded external network plugin ") || skip(text, "Plugin Path : ") ||
+             skip(text, "Successfully loaded external plugin ")) {
     const std::string_view path = library_path(text, record.precedes_splice).substr(0, 400);
     if (!path.empty()) process.plugin_file = path;
-  } else if (text.starts_with("External network plugin ")) {
+  } else if (begins(text, "External network plugin ")) {
     process.plugin_failure.keep_first(text, at);
-  } else if (consume(text, "Failed to initialize NET plugin ")) {
+  } else if (skip(text, "Failed to initialize NET plugin ")) {
     const std::string_view name = network_name(text, record.precedes_splice);
     const bool is_built_in = name.empty() || name == "IB" || name == "Socket";
     (is_built_in ? process.fallback_cause : process.plugin_failure).keep_first(record.message, at);
   } else {
-    return text.starts_with("NCCL_") && read_setting(record, at, process);
+    return begins(text, "NCCL_") && read_setting(record, at, process);
   }
   return true;
 }
@@ -185,21 +188,22 @@ bool read_banner_text(std::string_view text, bool may_have_tail, LoggedBuild& bu
   const auto note_commit = [&](std::string_view commit) {
     if (commit.size() >= 7) remember(build.commits, may_have_tail ? commit.substr(0, 7) : commit);
   };
-  if (const std::string_view path = after(text, "Librccl path : "); !path.empty()) {
+  if (const std::string_view path = after(text, "Librccl path :"); !path.empty()) {
     remember(build.paths, library_path(before(path, "\\n"), may_have_tail));
     return true;
   }
-  const size_t at = text.find("CCL ", 1);
+  if (!contains(text, "CCL")) return false;
+  const size_t at = std::min(find_text(text, "CCL version ", 1), find_text(text, "CCL git version ", 1));
   if (at == std::string_view::npos || (text[at - 1] != 'N' && text[at - 1] != 'R')) return false;
   std::string_view rest = text.substr(at + 4);
-  if (consume(rest, "git version ")) {
+  if (skip(rest, "git version ")) {
     const std::string_view description = before(before(after(rest, " "), " "), "-dirty");
     const std::string_view commit = contains(description, "-g") ? after(description, "-g") : description;
     note_commit(leading(commit, is_hex_digit));
     return true;
   }
-  if (!consume(rest, "version ")) return false;
-  const bool is_table = consume(rest, ": ");
+  if (!skip(rest, "version ")) return false;
+  const bool is_table = skip(rest, ": ");
   const std::string_view version = leading_version(rest);
   rest.remove_prefix(version.size());
   // Other programs quote the version that they were compiled with, but never go on like a banner.

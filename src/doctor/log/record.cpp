@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "doctor/base/text.hpp"
+#include "doctor/log/prefix.hpp"
 
 namespace moeferry::doctor {
 namespace {
@@ -11,14 +12,14 @@ constexpr std::string_view kMarker = "NCCL ";
 constexpr size_t kLongestHeader = 512;
 
 std::optional<Record::Level> level_named(std::string_view word) {
-  if (word == "INFO") return Record::Level::kInfo;
-  if (word == "WARN") return Record::Level::kWarning;
-  if (word == "ATTN") return Record::Level::kAttention;
+  if (begins(word, "INFO")) return Record::Level::kInfo;
+  if (begins(word, "WARN")) return Record::Level::kWarning;
+  if (begins(word, "ATTN")) return Record::Level::kAttention;
   return std::nullopt;
 }
 
 template <typename Belongs>
-std::string_view take_last(std::string_view& text, Belongs belongs) {
+inline std::string_view take_last(std::string_view& text, Belongs belongs) {
   size_t start = text.size();
   while (start > 0 && belongs(text[start - 1])) --start;
   const std::string_view taken = text.substr(start);
@@ -26,9 +27,9 @@ std::string_view take_last(std::string_view& text, Belongs belongs) {
   return taken;
 }
 
-bool drop_last(std::string_view& text, std::string_view suffix) {
-  if (!text.ends_with(suffix)) return false;
-  text.remove_suffix(suffix.size());
+bool drop_last(std::string_view& text, char last) {
+  if (!text.ends_with(last)) return false;
+  text.remove_suffix(1);
   return true;
 }
 
@@ -36,9 +37,11 @@ bool drop_last(std::string_view& text, std::string_view suffix) {
 bool read_header(std::string_view text, Record& record) {
   const auto digit = [](char c) { return is_digit(c); };
   take_last(text, [](char c) { return is_digit(c) || c == '-'; });
-  if (!drop_last(text, " [") || take_last(text, digit).empty() || !drop_last(text, ":")) return false;
+  if (!drop_last(text, '[') || !drop_last(text, ' ') || take_last(text, digit).empty() ||
+      !drop_last(text, ':'))
+    return false;
   const auto pid = leading_integer(take_last(text, digit));
-  if (!pid || !drop_last(text, ":")) return false;
+  if (!pid || !drop_last(text, ':')) return false;
   record.pid = *pid;
   record.host = take_last(text, [](char c) { return is_word_character(c) || c == '-'; });
   constexpr std::string_view kStamp = "[2000-01-01 00:00:00";
@@ -64,7 +67,8 @@ std::string_view split_records(std::string_view line, std::vector<Record>& recor
   records.clear();
   std::string_view head = line;
   size_t start = 0;
-  for (size_t at = line.find(kMarker); at != std::string_view::npos; at = line.find(kMarker, at + 1)) {
+  for (size_t at = find_text(line, kMarker); at != std::string_view::npos;
+       at = find_text(line, kMarker, at + 1)) {
     const auto level = level_named(line.substr(at + kMarker.size(), 4));
     if (!level) continue;
     const std::string_view ahead = line.substr(start, at - start);
@@ -82,7 +86,7 @@ std::string_view split_records(std::string_view line, std::vector<Record>& recor
     records.push_back(record);
   }
   // Container runtimes and log collectors wrap each line in a JSON object.
-  if (line.starts_with("{\"")) {
+  if (begins(line, "{\"")) {
     for (Record& record : records)
       record.message = before(before(before(record.message, "\\n"), "\\r"), "\"");
   }

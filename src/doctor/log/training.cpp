@@ -39,14 +39,14 @@ bool TrainingLog::Seen::is_first_time(int64_t iteration) {
 }
 
 void TrainingLog::read(std::string_view line, Location at) {
-  if (line.find('|') == std::string_view::npos && !contains(line, "iterations:")) {
-    if (line.find('_') == std::string_view::npos || !contains(line, "....")) return;
+  if (!contains(line, "iteration")) {
+    if (!contains(line, "....")) return;
     read_argument(line, " seq_length .", sequence_length_);
     read_argument(line, " world_size .", world_size_);
     return;
   }
   // Fields are taken even without an iteration ahead of them: a splice puts them on a line of their own.
-  if (!contains(line, "iteration")) return;
+  if (line.find('|') == std::string_view::npos && !contains(line, "iterations:")) return;
   while (!line.empty()) {
     const size_t bar = line.find('|');
     const std::string_view field = line.substr(0, bar);

@@ -8,7 +8,7 @@
 
 namespace moeferry::doctor {
 
-/// The library to install, as it will be installed. The user's own file is never changed.
+/// The library to install, as it will be installed. patchelf works on a copy of it.
 class OverlayCandidate {
  public:
   /// `path` is the host's. Throws InputError if it is no NCCL, RCCL or plugin, or if patchelf fails.

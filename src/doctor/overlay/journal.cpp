@@ -47,6 +47,7 @@ std::vector<JournalEntry> read_journal(const Root& root) {
 }
 
 void write_journal(const Root& root, const std::vector<JournalEntry>& entries) {
+  if (entries.empty() && !root.exists(parent_of(kOverlayJournal))) return;
   const std::string folder = root.host_path(make_folder(root, parent_of(kOverlayJournal)));
   const std::string path = path_in(folder, name_of(kOverlayJournal));
   if (entries.empty()) {

@@ -19,8 +19,7 @@ bool is_copy_of(const Library& candidate, const Library& library) {
   return has(names, name_of(candidate.path)) || (!candidate.soname.empty() && has(names, candidate.soname));
 }
 
-// The candidate must load wherever a copy is opened: by its path, through a link, or by a program that
-// brings libraries and search paths of its own.
+// The candidate must load wherever a copy is opened, with no help from the program that opens it.
 void check_dependencies(Image& image, const Environment& environment, const ElfFile& candidate,
                         const Library& copy, Findings& findings) {
   Environment without_preloads = environment;
@@ -66,7 +65,6 @@ std::vector<OverlayStep> plan(const OverlayOptions& options, const OverlayCandid
                     Place::kImage});
       continue;
     }
-    // A renamed soname is a name of its own to the programs that need it, and they find it by file name.
     const bool is_other_major =
         is_core_name(copy->soname) && is_core_name(wanted.soname) && copy->soname != wanted.soname;
     if (is_other_major) {

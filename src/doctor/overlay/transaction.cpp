@@ -107,6 +107,7 @@ std::vector<OverlayStep> undo_overlays(const Root& root, Findings& findings) {
   std::vector<JournalEntry> journal = read_journal(root);
   std::vector<OverlayStep> steps;
   if (journal.empty()) {
+    write_journal(root, journal);  // Clears away one that was cut off while it was being written.
     findings.add({"overlay.nothing-to-undo",
                   Severity::kError,
                   "No overlay is recorded in this root.",

@@ -136,10 +136,11 @@ RunResult check_run(const RunOptions& options, Findings& findings) {
   result.run.traffic = growth(counters, read_counters(node));
 
   for (LineDecoder& stream : streams) stream.finish();
+  Strings logs = options.log.paths;
   for (const auto& [path, stamp] : debug_files(settings)) {
-    if (!earlier_files.contains(path) || earlier_files.at(path) != stamp) read_logs(path, analyzer, findings);
+    if (!earlier_files.contains(path) || earlier_files.at(path) != stamp) logs.push_back(path);
   }
-  for (const std::string& path : options.log.paths) read_logs(path, analyzer, findings);
+  read_logs(logs, analyzer, findings);
   result.log = analyzer.finish();
   result.libs = mapped.facts(findings);
 
