@@ -143,17 +143,24 @@ void measure(Row& row, const RoutingTable& routing, const Machine& machine, int 
   const bool graph = row.timing == "graph";
   const int calls = row.shape.tokens > kLargestSmallBatch ? 4 : graph ? 200 : 20;
   const Stopwatch stopwatch{samples, calls, graph};
-  std::vector<Timings> timings(row.shape.ranks);
-  FloorPeers peers;
-  row.failure = verify::run_on_threads(row.shape.ranks, machine.device, [&](verify::Rank& rank) {
-    timings[rank.index()] = row.name == kFloorName ? measure_floor(rank, reference, stopwatch, peers)
-                                                   : measure_exchange(rank, reference, stopwatch);
-  });
-  if (!row.failure.empty()) return;
-  row.dispatch_us = microseconds(timings, &Timings::dispatch);
-  row.combine_us = microseconds(timings, &Timings::combine);
-  row.alternating_us = microseconds(timings, &Timings::alternating);
-  row.arena_bytes = timings.front().arena_bytes;
+  const auto run = [&](FloorPeers peers) {
+    std::vector<Timings> timings(row.shape.ranks);
+    row.failure = verify::run_on_threads(row.shape.ranks, machine.device, [&](verify::Rank& rank) {
+      timings[rank.index()] = row.name == kFloorName ? measure_floor(rank, reference, stopwatch, peers)
+                                                     : measure_exchange(rank, reference, stopwatch);
+    });
+    const auto keep_least = [&](double& least, std::vector<double> Timings::* call) {
+      const double time = row.failure.empty() ? microseconds(timings, call) : 0;
+      least = least > 0 ? std::min(least, time) : time;
+    };
+    keep_least(row.dispatch_us, &Timings::dispatch);
+    keep_least(row.combine_us, &Timings::combine);
+    keep_least(row.alternating_us, &Timings::alternating);
+    row.arena_bytes = timings.front().arena_bytes;
+  };
+  run({});
+  // The floor is a limit, so each of its calls counts with the faster of its two kernels.
+  if (row.name == kFloorName && machine.gpus > 0 && row.failure.empty()) run({.bulk_copies = false});
 }
 
 std::string caveat(const Settings& s, const Machine& machine) {

@@ -55,6 +55,7 @@ class Floor {
 #if MOEFERRY_WITH_CUDA
       if (rank.on_gpu()) shared_bytes_ = prepare_floor_cuda(std::min(rank.size(), cuda_device_count()));
 #endif
+      if (!peers.bulk_copies) shared_bytes_ = 0;
       dispatch_ =
           set_up(scenario_.hidden * size_of(scenario_.dtype) + 4 * scenario_.scale_columns, peers.dispatch);
       combine_ = set_up(2 * scenario_.hidden, peers.combine);
@@ -152,7 +153,7 @@ class Floor {
   std::int64_t tokens_;
   std::int64_t received_;
   int stops_per_token_;
-  [[maybe_unused]] int shared_bytes_ = 0;
+  int shared_bytes_ = 0;
   FloorCall dispatch_{};
   FloorCall combine_{};
   std::vector<Memory> memory_;
