@@ -222,17 +222,24 @@ double RoundTrip::run() {
   return error;
 }
 
-double run_scenarios(Rank& rank, Exchange& exchange, std::span<const Scenario> scenarios) {
-  double largest_error = 0;
+void for_each_trip(Rank& rank, Exchange& exchange, std::span<const Scenario> scenarios,
+                   const std::function<void(RoundTrip&)>& body) {
   for (const Scenario& scenario : scenarios) {
     try {
-      largest_error = std::max(largest_error, RoundTrip(rank, exchange, scenario).run());
+      RoundTrip trip(rank, exchange, scenario);
+      body(trip);
     } catch (const Cancelled&) {
       throw;
     } catch (const std::exception& error) {
       throw Failure(text(error.what(), "\n    in ", describe(scenario)));
     }
   }
+}
+
+double run_scenarios(Rank& rank, Exchange& exchange, std::span<const Scenario> scenarios) {
+  double largest_error = 0;
+  for_each_trip(rank, exchange, scenarios,
+                [&](RoundTrip& trip) { largest_error = std::max(largest_error, trip.run()); });
   return largest_error;
 }
 

@@ -52,7 +52,11 @@ class RoundTrip {
   Ticket ticket_ = 0;
 };
 
-/// Runs the scenarios in turn. A failure names its scenario. Returns the largest error of a combine.
+/// Hands `body` the trip of each scenario in turn. A failure names its scenario.
+void for_each_trip(Rank& rank, Exchange& exchange, std::span<const Scenario> scenarios,
+                   const std::function<void(RoundTrip&)>& body);
+
+/// Runs the scenarios in turn. Returns the largest error of a combine.
 double run_scenarios(Rank& rank, Exchange& exchange, std::span<const Scenario> scenarios);
 /// The same, on an exchange that is sized for them.
 double run_scenarios(Rank& rank, std::span<const Scenario> scenarios);

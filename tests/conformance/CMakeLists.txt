@@ -6,8 +6,9 @@ target_compile_options(moeferry_conformance PRIVATE -O0)
 moeferry_warnings(moeferry_conformance)
 
 if(MOEFERRY_SANITIZE)
-  # A sanitizer's shadow memory would not fit beside gigabytes of rows.
-  add_test(NAME conformance COMMAND moeferry_conformance --gtest_filter=-*.Huge*)
+  # Processes run the same code as threads, and shadow memory would not fit beside gigabytes of rows.
+  add_test(NAME conformance COMMAND moeferry_conformance
+    --gtest_filter=CpuThreads.*:CpuProcesses.EveryModeTwoRanks:CpuProcesses.MemcheckTwoRanks-*.Huge*)
 else()
   add_test(NAME conformance COMMAND moeferry_conformance)
 endif()

@@ -37,15 +37,10 @@ template <typename Body>
 void in_each_delivery(Rank& rank, const Scenario& base, Body body) {
   const std::vector<Scenario> all = in_some_modes(base, 0);
   rank.with_exchange(options_for(all, rank.size()), [&](Exchange& exchange) {
-    for (const Scenario& scenario : all) {
-      try {
-        RoundTrip trip(rank, exchange, scenario);
-        body(exchange, trip);
-        trip.run();
-      } catch (const Failure& failure) {
-        throw Failure(text(failure.what(), "\n    in ", describe(scenario)));
-      }
-    }
+    for_each_trip(rank, exchange, all, [&](RoundTrip& trip) {
+      body(exchange, trip);
+      trip.run();
+    });
   });
 }
 

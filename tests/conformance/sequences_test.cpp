@@ -11,14 +11,9 @@ namespace {
 template <typename Body>
 void for_each_trip(Rank& rank, const std::vector<Scenario>& scenarios, Body body) {
   rank.with_exchange(options_for(scenarios, rank.size()), [&](Exchange& exchange) {
-    for (const Scenario& scenario : scenarios) {
-      try {
-        RoundTrip trip(rank, exchange, scenario);
-        body(exchange, trip, scenario);
-      } catch (const Failure& failure) {
-        throw Failure(text(failure.what(), "\n    in ", describe(scenario)));
-      }
-    }
+    verify::for_each_trip(rank, exchange, scenarios, [&](RoundTrip& trip) {
+      body(exchange, trip, Scenario(trip.reference().scenario()));
+    });
   });
 }
 
@@ -208,6 +203,21 @@ CONFORMANCE_CASE(GraphAlternatesWithLargeEagerCalls) {
                         if (round % 20 == 0) both_checks(prefill);
                       }
                     });
+  });
+}
+
+CONFORMANCE_CASE(CallsOnDifferentStreamsStayInOrder, .suites = kThreads) {
+  std::unique_ptr<Queue> other;
+  rank.quietly([&] { other = make_queue(rank.queue().device()); });
+  const std::vector<Scenario> all(8, {.tokens = {200}, .host_wait = false});
+  int turn = 0;
+  for_each_trip(rank, all, [&](Exchange& exchange, RoundTrip& trip, const Scenario&) {
+    delay(rank, turn++);
+    trip.dispatch();
+    CombineArgs args = trip.combine_args();
+    args.options.stream = other->stream();
+    exchange.combine(args);
+    both_checks(trip);
   });
 }
 

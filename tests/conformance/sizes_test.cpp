@@ -1,7 +1,6 @@
 // Calls far larger than the arena, offsets beyond 32 bits, and the arena's own size.
 
 #include <gtest/gtest.h>
-#include <sys/mman.h>
 
 #include "case.hpp"
 #include "verify/compare.hpp"
@@ -41,11 +40,6 @@ class HugeTrip {
     for (float& value : values) value = random.value();
     period_ = encode_row(values, DType::kBFloat16);
     rank.quietly([&] { rows_ = queue_.allocate(kTokens * kRowBytes); });
-    if (!rank.on_gpu()) {
-      // Most of the time would go into page faults.
-      const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(rows_.get()) / 4096 * 4096;
-      madvise(reinterpret_cast<void*>(start), kTokens * kRowBytes, MADV_HUGEPAGE);
-    }
   }
 
   void run(Exchange& exchange) {
