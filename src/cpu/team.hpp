@@ -25,6 +25,8 @@ struct BlockSite {
 
 /// One thread's view of a call's workers; see protocol/block.hpp.
 struct Team {
+  static constexpr bool kLean = false;
+
   int thread_index;
   int thread_count;
   int block_index;

@@ -8,7 +8,7 @@
 #include "cuda/kernels.hpp"
 #include "cuda/resources.hpp"
 #include "memory/cuda_status.hpp"
-#include "protocol/block.hpp"
+#include "protocol/lean.hpp"
 
 namespace moeferry {
 namespace {
@@ -67,9 +67,9 @@ class CudaBackend final : public Backend {
     shared_bytes_ = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
     // This also loads them. Loading a kernel at its first launch would wait for a peer that waits for this
     // rank.
-    for (const void* kernel :
-         {gpu::dispatch_kernel(), gpu::control_kernel(), gpu::combine_kernel(DType::kBFloat16),
-          gpu::combine_kernel(DType::kFloat16), gpu::combine_kernel(DType::kFloat32)}) {
+    for (const void* kernel : {gpu::dispatch_kernel(), gpu::control_kernel(), gpu::lean_kernel(Op::kDispatch),
+                               gpu::lean_kernel(Op::kCombine), gpu::combine_kernel(DType::kBFloat16),
+                               gpu::combine_kernel(DType::kFloat16), gpu::combine_kernel(DType::kFloat32)}) {
       check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes_),
                  "load the kernels");
     }
@@ -108,7 +108,9 @@ class CudaBackend final : public Backend {
     if (call.placement.table) launch.call.placement.table = resources_->placement;
 
     const void* kernel = gpu::control_kernel();
-    if (!call.screens && call.op == Op::kCombine) {
+    if (bulk_copies_ && is_lean(call, workspace_bytes())) {
+      kernel = gpu::lean_kernel(call.op);
+    } else if (!call.screens && call.op == Op::kCombine) {
       kernel = gpu::combine_kernel(call.format.dtype);
     } else if (!call.screens && (call.op == Op::kDispatch || call.op == Op::kRepeatDispatch)) {
       kernel = gpu::dispatch_kernel();

@@ -23,5 +23,7 @@ struct Launch {
 const void* dispatch_kernel();
 const void* combine_kernel(DType dtype);
 const void* control_kernel();
+/// For calls that pass is_lean().
+const void* lean_kernel(Op op);
 
 }  // namespace moeferry::gpu

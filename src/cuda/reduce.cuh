@@ -37,7 +37,7 @@ class Reduce {
   };
 
   template <class Job, class Item>
-  MOEFERRY_DEVICE static Batch gather(const Job& job, const Item& item, int first, int count) {
+  MOEFERRY_DEVICE Batch gather(const Job& job, const Item& item, int first, int count) const {
     const Term term = lane() < count && first + lane() < job.width ? job.term(item, first + lane()) : Term{};
     const unsigned present = __ballot_sync(kWholeWarp, term.data != nullptr);
     const int found = __popc(present);
@@ -47,26 +47,32 @@ class Reduce {
       if (__popc(present << (32 - source - step)) <= lane()) source += step;
     }
     const std::byte* data = from_lane(term.data, source);
+    Batch batch{lane() < found ? data : nullptr, __shfl_sync(kWholeWarp, term.weight, source), found, 0,
+                false};
+    if (mover_.port.lean()) return batch;
     const bool encoded = __shfl_sync(kWholeWarp, term.encoded ? 1 : 0, source) != 0;
-    return {lane() < found ? data : nullptr, __shfl_sync(kWholeWarp, term.weight, source), found,
-            __ballot_sync(kWholeWarp, lane() < found && encoded),
-            __any_sync(kWholeWarp, skew_of(term.data)) != 0};
+    batch.encoded = __ballot_sync(kWholeWarp, lane() < found && encoded);
+    batch.skewed = __any_sync(kWholeWarp, skew_of(term.data)) != 0;
+    return batch;
   }
 
   template <class Job, class Item>
   MOEFERRY_DEVICE void sum_row(const Job& job, const Item& item, Range blocks) const {
     WarpPort& port = mover_.port;
     // A result that is not made of whole aligned vectors goes out through a region of its own.
-    const bool realigns = !format_.encode && ((skew_of(item.to) | columns_.end * Number::kBytes) & 15) != 0;
+    const bool realigns =
+        !port.lean() && !format_.encode && ((skew_of(item.to) | columns_.end * Number::kBytes) & 15) != 0;
     const int most_terms = smaller(mover_.buffer_bytes / (kBlockBytes + 16) - 1, 32);
 
     Batch batch = gather(job, item, 0, 32);
-    const bool batched = job.width > 32 || batch.count > most_terms;
+    const bool batched = !port.lean() && (job.width > 32 || batch.count > most_terms);
     const int regions = batched ? most_terms + 1 : larger(batch.count + (realigns ? 1 : 0), 1);
     const int slack = batched || batch.skewed ? 16 : 0;
-    const auto room =
-        static_cast<int>(static_cast<unsigned>(mover_.buffer_bytes) / static_cast<unsigned>(regions));
-    const int piece = batched ? 1 : even_piece(blocks.size(), (room - slack) / kBlockBytes);
+    const bool fits = regions * (blocks.size() * kBlockBytes + slack) <= mover_.buffer_bytes;
+    const int piece = batched ? 1
+                      : fits
+                          ? blocks.size()
+                          : even_piece(blocks.size(), (mover_.buffer_bytes / regions - slack) / kBlockBytes);
     const int region = piece * kBlockBytes + slack;
     std::byte* result = mover_.buffer + (regions - 1) * region;
 
@@ -91,7 +97,7 @@ class Reduce {
           emit(sums, item.to, block + i, realigns ? result + i * kBlockBytes : nullptr);
           sums = {};
         }
-        if (batch.skewed || realigns || (bytes & 15) != 0) port.publish_shared();
+        if (!port.lean() && (batch.skewed || realigns || (bytes & 15) != 0)) port.publish_shared();
         __syncwarp();
       }
       if (realigns) {

@@ -43,7 +43,7 @@ class Scatter {
   MOEFERRY_DEVICE void move_row(const Copy& copy, const std::byte* from, unsigned group, Range granules) {
     WarpPort& port = mover_.port;
     const int half_bytes = mover_.buffer_bytes / 2;
-    const int skew = skew_of(from);
+    const int skew = port.lean() ? 0 : skew_of(from);
     int most = ((half_bytes - (skew != 0 ? 16 : 0)) >> source_shift_) / kGranule;
     if (quantizes_) most = smaller(most, kMostQuantizeSteps);
     const int piece = even_piece(granules.size(), most);
@@ -60,7 +60,7 @@ class Scatter {
       if (granule == 0 && format_.scale_bytes > 0 && !quantizes_) copy_scales(copy, group);
       port.await_fetch();
       if (quantizes_) store_scales(copy, group, quantize_in_place(buffer, skew, bytes, format_), at, bytes);
-      if (quantizes_ || ((skew | bytes) & 15) != 0) port.publish_shared();
+      if (quantizes_ || (!port.lean() && ((skew | bytes) & 15) != 0)) port.publish_shared();
       port.store(group >> lane() & 1 ? copy.to.data + at : nullptr, buffer, quantizes_ ? 0 : skew, bytes);
     }
   }

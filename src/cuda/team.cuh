@@ -11,11 +11,13 @@ extern __shared__ __align__(128) std::byte shared_memory[];
 
 /// A kernel's grid as the protocol's workers; see protocol/block.hpp. `Number` is the type that reduce()
 /// adds.
-template <class Number = BFloat16>
+template <class Number, bool kIsLean>
 class Team {
  public:
+  static constexpr bool kLean = kIsLean;
+
   MOEFERRY_DEVICE explicit Team(const Launch& launch)
-      : launch_(launch), port_(&reserved().barriers[threadIdx.x / 32], launch.bulk_copies) {
+      : launch_(launch), port_(&reserved().barriers[threadIdx.x / 32], kLean || launch.bulk_copies, kLean) {
     if (thread() == 0) reserved().next_task = kWarps;
     // Each line of the argument misses the constant cache once. Here the warps take those misses side by
     // side.
@@ -120,12 +122,14 @@ class Team {
   WarpPort port_;
 };
 
-template <class Number = BFloat16, class Body>
-MOEFERRY_DEVICE void run_kernel(const Launch& launch, Body&& body) {
-  Team<Number> team(launch);
-  Block<Team<Number>> block{team, launch.call};
+template <class Number, bool kLean, class Body>
+MOEFERRY_DEVICE void run_kernel(const Launch& launch, const Call& call, Body&& body) {
+  Team<Number, kLean> team(launch);
+  Block<Team<Number, kLean>> block{team, call, launch.call.header};
   const Outcome outcome = run_block(block, body);
-  if (outcome != Outcome::kDone) spoil_outputs(block, outcome == Outcome::kBroken);
+  if (outcome != Outcome::kDone) [[unlikely]] {
+    spoil_outputs(block, outcome == Outcome::kBroken);
+  }
 }
 
 }  // namespace moeferry::gpu

@@ -82,16 +82,22 @@ MOEFERRY_DEVICE void store_realigned(std::byte* to, const std::byte* buffer, int
 
 class WarpPort {
  public:
-  MOEFERRY_DEVICE WarpPort(std::uint64_t* barrier, bool bulk_copies)
-      : barrier_(shared_address(barrier)), bulk_(MOEFERRY_HAS_BULK_COPIES && bulk_copies) {
+  /// `lean` promises whole aligned vectors, and rows with few destinations or terms.
+  MOEFERRY_DEVICE WarpPort(std::uint64_t* barrier, bool bulk_copies, bool lean)
+      : barrier_(shared_address(barrier)), bulk_(MOEFERRY_HAS_BULK_COPIES && bulk_copies), lean_(lean) {
     if (bulk_ && lane() == 0) init_mbarrier(barrier_);
   }
 
   MOEFERRY_DEVICE bool bulk() const { return MOEFERRY_HAS_BULK_COPIES && bulk_; }
+  MOEFERRY_DEVICE bool lean() const { return lean_; }
 
   /// Each lane with a `from` starts to load a range of its own. It lands at `buffer + offset +
   /// skew_of(from)`.
   MOEFERRY_DEVICE void fetch(std::byte* buffer, int offset, const std::byte* from, int bytes) const {
+    if (lean_ && bulk()) {
+      if (from) bulk_load(buffer + offset, from, bytes, barrier_);
+      return;
+    }
     const Cut cut(from, from ? bytes : 0);
     const int start = offset + skew_of(from);
     if (bulk()) {
@@ -127,6 +133,11 @@ class WarpPort {
 
   /// Each lane with a `to` gets a copy of the range that starts `offset` bytes into `buffer`.
   MOEFERRY_DEVICE void store(std::byte* to, const std::byte* buffer, int offset, int bytes) const {
+    if (lean_ && bulk()) {
+      if (to) bulk_store(to, buffer + offset, bytes);
+      commit_bulk_stores();
+      return;
+    }
     const bool in_bulk = bulk() && to && skew_of(to) == (offset & 15);
     if (in_bulk) {
       const Cut cut(to, bytes);
@@ -148,6 +159,7 @@ class WarpPort {
   std::uint32_t barrier_;
   std::uint32_t parity_ = 0;
   bool bulk_;
+  bool lean_;
 };
 
 }  // namespace moeferry::gpu

@@ -158,6 +158,8 @@ class Dispatch {
     call_.mailbox_tokens = tokens_in(sizes.mailbox / state_.size, stride);
     call_.round_tokens = tokens_in(sizes.stage, stride);
     call_.round_records = tokens_in(sizes.record_share, record_bytes);
+    const auto agreed_tokens = static_cast<int>(call_.header[kFieldMaxTokens]);
+    call_.one_round = agreed_tokens > 0 && agreed_tokens <= std::min(call_.round_tokens, call_.round_records);
 
     if (args_.options.split) {
       require(!args_.zero_copy, "a split call cannot be zero_copy: its start knows no final rows");

@@ -8,6 +8,7 @@ namespace moeferry {
 
 template <class Team>
 MOEFERRY_HD void post_header(const Block<Team>& b) {
+  MOEFERRY_UNROLL(1)
   for (int q = b.team.block(); q < b.ranks(); q += b.team.blocks()) {
     if (b.peer(q).masked) continue;
     Word* header = b.words(q, b.layout().header(b.number, b.rank()));
@@ -80,7 +81,9 @@ MOEFERRY_HD Outcome await_headers(const Block<Team>& b, int more, Missing&& miss
     return -1;
   });
   if (!arrived) return Outcome::kBroken;
-  if (b.state().disagreed == 0) return Outcome::kDone;
+  if (b.state().disagreed == 0) [[likely]] {
+    return Outcome::kDone;
+  }
   latch_failure(b);
   return Outcome::kFailed;
 }

@@ -3,6 +3,7 @@
 // The protocol is written once, for a *team*: blocks of threads, where a block shares a workspace and a
 // barrier. On a GPU those are CUDA's blocks; on the CPU, threads in ones or twos. A Team supplies
 //
+//   kLean                        true if it only runs calls for which is_lean() holds; see lean.hpp
 //   thread(), threads(), block(), blocks()
 //   sync(), any(bool)            the block's barrier; `any` also reduces
 //   workspace(), workspace_bytes()
@@ -74,6 +75,8 @@ template <class Team>
 struct Block {
   Team& team;
   const Call& call;
+  /// The same words, where they can be indexed: a kernel may keep `call` in registers.
+  const std::uint32_t* header = call.header;
   Word number = 0;  ///< Of the call, from 1.
   int step = 1;     ///< The next flag value. Step 0 is among this rank's own blocks.
 
@@ -137,6 +140,7 @@ struct Block {
 
   MOEFERRY_HD int most(int Peer::* field) const {
     int value = 0;
+    MOEFERRY_UNROLL(2)
     for (int q = 0; q < ranks(); ++q) value = larger(value, peer(q).*field);
     return value;
   }

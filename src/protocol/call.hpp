@@ -82,6 +82,8 @@ struct Call {
   int mailbox_tokens = 0;
   int round_tokens = 0;
   int round_records = 0;
+  /// Dispatch: no rank can have more tokens than fit in one round.
+  bool one_round = false;
 
   // Op::kMask
   int mask_rank = 0;
@@ -101,6 +103,8 @@ struct Call {
   MOEFERRY_HD bool reads_handle() const {
     return !screens && (op == Op::kCombine || op == Op::kRepeatDispatch);
   }
+  /// Counting such a batch in every block is cheaper than a barrier among them.
+  MOEFERRY_HD bool small_batch() const { return tokens <= 256 && tokens * top_k <= 2048; }
   MOEFERRY_HD int buckets() const { return fabric.ranks + placement.experts; }
   MOEFERRY_HD std::int64_t id(int token, int k) const {
     return wide_ids ? ids.at<std::int64_t>(token, k) : ids.at<std::int32_t>(token, k);

@@ -46,7 +46,7 @@ class DispatchSteps {
 
   MOEFERRY_HD int rounds() const {
     const int tokens = b_.state().most_tokens;
-    if (call_.zero_copy() || call_.split() || tokens <= call_.round_tokens) return 1;
+    if (call_.one_round || call_.zero_copy() || call_.split() || tokens <= call_.round_tokens) return 1;
     return ceil_div(tokens, call_.round_tokens);
   }
 
@@ -55,7 +55,7 @@ class DispatchSteps {
     MOEFERRY_UNROLL(1)
     for (int round = 0;;) {
       receive_records(b_, round);
-      const bool more = ++round * call_.round_records < b_.state().most_pairs;
+      const bool more = !call_.one_round && ++round * call_.round_records < b_.state().most_pairs;
       // Finding a round's tokens reads the records of all blocks.
       if (!more && rounds() == 1) return true;
       if (!sync_ranks(b_)) return false;

@@ -89,7 +89,7 @@ class ReceiveRows {
 
   MOEFERRY_HD ReceiveRows(const Block<Team>& block, int round)
       : format(block.call.format), b_(block), round_(round), window_(block, [&](int q) {
-          if (block.call.zero_copy() || block.peer(q).mailed)
+          if (block.call.one_round || block.call.zero_copy() || block.peer(q).mailed)
             return Range{0, round == 0 ? block.peer(q).count : 0};
           return indices_within(block, q,
                                 round_of(round, block.call.round_tokens, block.state().most_tokens));

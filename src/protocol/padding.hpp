@@ -21,6 +21,7 @@ template <class Team>
 MOEFERRY_HD void zero_padding(const Block<Team>& b) {
   const Call& call = b.call;
   const int units = call.format.scale_bytes / call.format.scale_unit;
+  MOEFERRY_UNROLL(1)
   for (int i = b.team.block(); i < call.local_experts; i += b.team.blocks()) {
     const LocalExpert expert =
         call.op == Op::kDispatch ? b.expert(i) : LocalExpert{call.routing.offsets[i], call.routing.counts[i]};
@@ -31,6 +32,7 @@ MOEFERRY_HD void zero_padding(const Block<Team>& b) {
 
     b.team.fill(call.out.at(gap.begin), gap.size() * call.out.stride, 0);
     if (call.row_weights) b.each(gap.size(), [&](int j) { call.row_weights[gap.begin + j] = 0.0F; });
+    MOEFERRY_UNROLL(1)
     for (std::int64_t j = b.team.thread(); j < static_cast<std::int64_t>(gap.size()) * units;
          j += b.team.threads()) {
       std::byte* at = call.out.row(gap.begin + static_cast<int>(j / units))
@@ -62,6 +64,7 @@ MOEFERRY_HD void spoil_outputs(const Block<Team>& b, bool alone) {
     const Range rows = part_of(combines ? call.tokens : call.rows);
     const int bytes =
         combines ? call.hidden * (call.format.dtype == DType::kFloat32 ? 4 : 2) : call.format.bytes;
+    MOEFERRY_UNROLL(1)
     for (int row = rows.begin; row < rows.end; ++row) b.team.fill(call.out.at(row), bytes, kPoison);
   }
 }

@@ -13,11 +13,15 @@ MOEFERRY_HD constexpr int plan_bytes(int buckets) { return 12 * buckets; }
 
 inline constexpr int kTileWords = 8;
 
-/// With room, the bitmap covers more tokens, and the tables of Totals lie after the planner's and not over
+/// With this much, the bitmap covers more tokens, and the tables of Totals lie after the planner's, not over
 /// them.
+MOEFERRY_HD constexpr int roomy_plan_bytes(int buckets) {
+  return 4 * (2 + kTileWords) * buckets + plan_bytes(buckets);
+}
+
 template <class Team>
 MOEFERRY_HD bool has_room_to_plan(const Block<Team>& b) {
-  return b.scratch().bytes >= 4 * (2 + kTileWords) * b.call.buckets() + plan_bytes(b.call.buckets());
+  return Team::kLean || b.scratch().bytes >= roomy_plan_bytes(b.call.buckets());
 }
 
 template <class Team>
@@ -32,8 +36,7 @@ class Planner {
         bits_(reinterpret_cast<std::uint32_t*>(before_ + buckets_)),
         mine_(block.my_part({0, block.call.tokens})) {
     tile_tokens_ = 32 * (has_room_to_plan(block) ? kTileWords : 1);
-    // Counting a small batch in every block is cheaper than a barrier among them.
-    const bool small = call_.tokens <= tile_tokens_ && call_.tokens * call_.top_k <= kSmallSlots;
+    const bool small = Team::kLean || (call_.small_batch() && call_.tokens <= tile_tokens_);
     shared_ = !small && block.team.blocks() > 1;
     counted_ = shared_ ? mine_ : Range{0, call_.tokens};
   }
@@ -48,13 +51,16 @@ class Planner {
     }
     if (shared_ && !add_up_blocks()) return false;
     b_.team.sync();
-    if (b_.state().bad_slot != 0) note_bad_id();
+    if (b_.state().bad_slot != 0) [[unlikely]] {
+      note_bad_id();
+    }
     return true;
   }
 
   /// In the rank layout a peer needs only its own experts' counts.
   MOEFERRY_HD void post_counts() const {
     const int ranks = b_.ranks();
+    MOEFERRY_UNROLL(1)
     for (int q = b_.team.block(); q < ranks; q += b_.team.blocks()) {
       if (b_.peer(q).masked) continue;
       const Range experts =
@@ -69,7 +75,7 @@ class Planner {
 
   /// Writes the slots of this block's tokens into the handle. Other threads see them after the next barrier.
   MOEFERRY_HD void place() {
-    const bool still_marked = counted_.size() <= tile_tokens_;
+    const bool still_marked = Team::kLean || counted_.size() <= tile_tokens_;
     MOEFERRY_UNROLL(1)
     for (int first = counted_.begin; first < counted_.end; first += tile_tokens_) {
       const Range tile = tile_at(first);
@@ -87,8 +93,6 @@ class Planner {
   }
 
  private:
-  static constexpr int kSmallSlots = 2048;
-
   MOEFERRY_HD Range tile_at(int first) const { return {first, smaller(first + tile_tokens_, counted_.end)}; }
 
   MOEFERRY_HD bool is_expert(std::int64_t id) const {
@@ -98,6 +102,7 @@ class Planner {
   MOEFERRY_HD void mark(Range tile) {
     // A thread clears the words that it tallied, so no barrier is needed before.
     b_.each(buckets_, [&](int bucket) {
+      MOEFERRY_UNROLL(1)
       for (int word = 0; word < ceil_div(tile.size(), 32); ++word) bits_[word * buckets_ + bucket] = 0;
     });
     b_.team.sync();
@@ -117,6 +122,7 @@ class Planner {
 
   MOEFERRY_HD int marked_before(int bucket, int bit) const {
     int count = 0;
+    MOEFERRY_UNROLL(1)
     for (int word = 0; word < bit >> 5; ++word) count += count_bits(bits_[word * buckets_ + bucket]);
     if (bit & 31) count += count_bits(bits_[(bit >> 5) * buckets_ + bucket] << (32 - (bit & 31)));
     return count;
@@ -183,7 +189,7 @@ class Planner {
     const auto* ids = static_cast<const std::byte*>(call_.ids.data) +
                       token * call_.ids.token_stride * (call_.wide_ids ? 8 : 4);
     const std::int64_t stride = call_.ids.slot_stride * (call_.wide_ids ? 8 : 4);
-    MOEFERRY_UNROLL(8)
+    MOEFERRY_UNROLL(2)
     for (int other = 0; other < call_.top_k; ++other) {
       const int other_id = *reinterpret_cast<const std::int32_t*>(ids + other * stride);
       const int at = is_below(other_id, call_.placement.experts) ? call_.placement.position_of(other_id) : -1;

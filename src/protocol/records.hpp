@@ -22,7 +22,7 @@ MOEFERRY_HD void send_records(const Block<Team>& b, int round) {
     const Slot* slots = call.routing.slots + (mine.begin + i) * call.top_k;
     Slot entry = slots[k];
     entry.rank_index = mine.begin + i;
-    MOEFERRY_UNROLL(8)
+    MOEFERRY_UNROLL(2)
     for (int other = 0; other < call.top_k; ++other) {
       const Slot to = slots[other];
       const int index = to.rank_index - round * call.round_records;
@@ -36,7 +36,7 @@ MOEFERRY_HD void send_records(const Block<Team>& b, int round) {
 template <class Team>
 MOEFERRY_HD int expert_row(const Block<Team>& b, int source, int local_expert, const Slot& entry) {
   auto index = static_cast<unsigned>(entry.expert_index);
-  MOEFERRY_UNROLL(4)
+  MOEFERRY_UNROLL(2)
   for (int q = 0; q < source; ++q) {
     const unsigned count = CountWord::value(count_word(b, q, b.ranks() + entry.position));
     index += b.peer(q).masked ? 0 : count;
@@ -48,8 +48,9 @@ MOEFERRY_HD int expert_row(const Block<Team>& b, int source, int local_expert, c
 /// Slots that name one expert share a row. The last of them writes the sum of their weights.
 MOEFERRY_HD void write_row_weight(const Call& call, const Slot* record, const Slot& entry, int k, int row) {
   float weight = entry.weight;
-  if (entry.twin) {
+  if (entry.twin) [[unlikely]] {
     weight = 0.0F;
+    MOEFERRY_UNROLL(1)
     for (int other = 0; other < call.top_k; ++other) {
       if (!record[other].filled || record[other].position != entry.position) continue;
       if (other > k) return;

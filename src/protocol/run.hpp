@@ -9,7 +9,7 @@ namespace moeferry {
 template <class Team, class Body>
 MOEFERRY_HD Outcome run_block(Block<Team>& b, Body&& body) {
   const Outcome outcome = open_turn(b) ? body(b) : Outcome::kBroken;
-  if (outcome == Outcome::kBroken) {
+  if (outcome == Outcome::kBroken) [[unlikely]] {
     report_breakdown(b);
   } else if (b.call.retires) {
     retire(b);

@@ -41,7 +41,9 @@ class Totals {
         b_.expert(i) = {start_[ranks + local_.begin + i], total_[ranks + local_.begin + i]};
       });
     }
-    if (b_.state().overflowing == 0) return Outcome::kDone;
+    if (b_.state().overflowing == 0) [[likely]] {
+      return Outcome::kDone;
+    }
     latch_failure(b_, overflow());
     return Outcome::kFailed;
   }
@@ -131,7 +133,7 @@ class Totals {
     if (call_.by_expert() || (is_me && b_.is_scribe())) {
       const Range experts = call_.placement.positions_of(q);
       int* starts = start_ + b_.ranks() + experts.begin;
-      MOEFERRY_UNROLL(8)
+      MOEFERRY_UNROLL(4)
       for (int i = 0; i < experts.size(); ++i) {
         const int extent = starts[i];
         starts[i] = static_cast<int>(next);
@@ -160,6 +162,7 @@ class Totals {
     if (call_.layout != Layout::kExpert) return {total_[bucket], bucket, -1};
     const Range experts = call_.placement.positions_of(bucket);
     std::int64_t rows = 0;
+    MOEFERRY_UNROLL(1)
     for (int i = experts.begin; i < experts.end; ++i) rows += padded(total_[b_.ranks() + i]);
     return {rows, bucket, -1};
   }

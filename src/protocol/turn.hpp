@@ -35,7 +35,7 @@ MOEFERRY_HD void fill_workspace(const Block<Team>& b) {
   });
   b.template each<2>(kFields, [&](int field) {
     if (call.reads_handle() && (field == kFieldRouting || field == kFieldFault)) return;
-    b.state().header[field] = field == kFieldBlocks ? b.flagging_blocks() : call.header[field];
+    b.state().header[field] = field == kFieldBlocks ? b.flagging_blocks() : b.header[field];
   });
   b.template each<3>(1, [&](int /*only*/) {
     BlockState& state = b.state();
@@ -73,7 +73,9 @@ MOEFERRY_HD bool open_turn(Block<Team>& b) {
          [&](int q) { held_up |= load_relaxed(b.words(b.rank(), ArenaLayout::retired(q))) + 2 < b.number; });
   fill_workspace(b);
   held_up = b.team.any(held_up || broken != 0);
-  if (held_up && b.team.any(broken != 0)) return false;
+  if (held_up && b.team.any(broken != 0)) [[unlikely]] {
+    return false;
+  }
   if (!claims) return true;
 
   b.template each<3>(1, [&](int /*only*/) { store_relaxed(&calls[b.team.block()], b.number); });
@@ -82,9 +84,11 @@ MOEFERRY_HD bool open_turn(Block<Team>& b) {
     b.template each<2>(kMaxBlocks - b.team.blocks(),
                        [&](int i) { store_relaxed(&calls[b.team.blocks() + i], b.number); });
   }
-  return !held_up || poll_until(b, b.ranks(), [&](int q) {
-    return q == b.rank() || has_retired(b, q, b.number, 2) ? -1 : q;
-  });
+  if (!held_up) [[likely]] {
+    return true;
+  }
+  return poll_until(b, b.ranks(),
+                    [&](int q) { return q == b.rank() || has_retired(b, q, b.number, 2) ? -1 : q; });
 }
 
 template <class Team>

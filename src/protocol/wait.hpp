@@ -16,7 +16,9 @@ class Patience {
   MOEFERRY_HD bool endure(std::uint32_t doorbell) {
     if (leaving_) return false;
     judging_ = false;
-    if (!block_.team.pause(++polls_, doorbell)) return true;
+    if (!block_.team.pause(++polls_, doorbell)) [[likely]] {
+      return true;
+    }
     const Word now = block_.team.now();
     if (began_ == 0) began_ = looked_ = now;
     if (now - looked_ >= kLookEveryNs) look_around(now);
@@ -25,7 +27,9 @@ class Patience {
 
   /// A poll has found that `rank` is still missing.
   MOEFERRY_HD void miss(int rank) {
-    if (!judging_) return;
+    if (!judging_) [[likely]] {
+      return;
+    }
     if (load_acquire(&block_.monitor().gone[rank]) != 0) {
       // It may have posted just before it left, so only a later poll convicts it.
       if (saw_gone_) give_up(kLost, rank, kGone);
@@ -37,7 +41,9 @@ class Patience {
   }
 
   MOEFERRY_HD void succeed() {
-    if (stalled_) tell_stalled(false);
+    if (stalled_) [[unlikely]] {
+      tell_stalled(false);
+    }
   }
 
  private:

@@ -36,6 +36,7 @@ class Window {
     });
     b_.team.sync();
     int most = 0;
+    MOEFERRY_UNROLL(2)
     for (int q = 0; q < b_.ranks(); ++q) {
       most = larger(most, b_.peer(q).mine);
       busy += b_.peer(q).mine;
