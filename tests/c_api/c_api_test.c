@@ -74,7 +74,7 @@ static int place_on_last(void* context, const int32_t* survivors, int32_t ranks,
 /* Gives each output one block of the caller's. */
 static void* allocate(void* context, int32_t output, int32_t dtype, int64_t rows, int64_t cols) {
   (void)dtype;
-  void** blocks = context;
+  void** blocks = (void**)context;
   return blocks[output] = calloc((size_t)(rows * cols) + 2, sizeof(int64_t));
 }
 
