@@ -10,7 +10,9 @@ namespace moeferry::doctor {
 
 template <size_t Size>
 [[gnu::always_inline]] inline bool begins(std::string_view text, const char (&prefix)[Size]) {
-  return text.size() >= Size - 1 && std::memcmp(text.data(), prefix, Size - 1) == 0;
+  if (text.size() < Size - 1) return false;
+  const std::string_view start(text.begin(), text.begin() + (Size - 1));
+  return std::memcmp(start.data(), prefix, start.size()) == 0;
 }
 
 template <size_t Size>

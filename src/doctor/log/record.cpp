@@ -1,5 +1,6 @@
 #include "doctor/log/record.hpp"
 
+#include <array>
 #include <optional>
 
 #include "doctor/base/text.hpp"
@@ -10,6 +11,7 @@ namespace {
 
 constexpr std::string_view kMarker = "NCCL ";
 constexpr size_t kLongestHeader = 512;
+constexpr size_t kLongestPid = 10;
 
 std::optional<Record::Level> level_named(std::string_view word) {
   if (begins(word, "INFO")) return Record::Level::kInfo;
@@ -18,36 +20,41 @@ std::optional<Record::Level> level_named(std::string_view word) {
   return std::nullopt;
 }
 
-template <typename Belongs>
-inline std::string_view take_last(std::string_view& text, Belongs belongs) {
-  size_t start = text.size();
-  while (start > 0 && belongs(text[start - 1])) --start;
-  const std::string_view taken = text.substr(start);
-  text.remove_suffix(taken.size());
-  return taken;
-}
-
-bool drop_last(std::string_view& text, char last) {
-  if (!text.ends_with(last)) return false;
-  text.remove_suffix(1);
-  return true;
-}
+constexpr auto kHostCharacters = [] {
+  std::array<bool, 256> table = {};
+  for (const unsigned char c : "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-")
+    table[c] = c != 0;
+  return table;
+}();
 
 // Reads "[TIMESTAMP] HOST:PID:TID [DEV" backwards from the end of `text`.
 bool read_header(std::string_view text, Record& record) {
-  const auto digit = [](char c) { return is_digit(c); };
-  take_last(text, [](char c) { return is_digit(c) || c == '-'; });
-  if (!drop_last(text, '[') || !drop_last(text, ' ') || take_last(text, digit).empty() ||
-      !drop_last(text, ':'))
-    return false;
-  const auto pid = leading_integer(take_last(text, digit));
-  if (!pid || !drop_last(text, ':')) return false;
-  record.pid = *pid;
-  record.host = take_last(text, [](char c) { return is_word_character(c) || c == '-'; });
+  size_t end = text.size();
+  const auto drop = [&](char c) {
+    const bool is_there = end > 0 && text[end - 1] == c;
+    if (is_there) --end;
+    return is_there;
+  };
+  const auto drop_digits = [&] {
+    const size_t last = end;
+    while (end > 0 && is_digit(text[end - 1])) --end;
+    return last - end;
+  };
+  drop_digits();
+  drop('-');
+  if (!drop('[') || !drop(' ') || drop_digits() == 0 || !drop(':')) return false;
+  const size_t pid_length = drop_digits();
+  const std::string_view pid = text.substr(end, pid_length);
+  if (pid.empty() || pid.size() > kLongestPid || !drop(':')) return false;
+  for (const char digit : pid) record.pid = record.pid * 10 + (digit - '0');
+  const size_t host_end = end;
+  while (end > 0 && kHostCharacters[static_cast<unsigned char>(text[end - 1])]) --end;
+  record.host = text.substr(end, host_end - end);
+
   constexpr std::string_view kStamp = "[2000-01-01 00:00:00";
-  const size_t open = text.ends_with("] ") ? text.rfind('[') : std::string_view::npos;
-  if (open != std::string_view::npos && text.size() - open > kStamp.size() && text[open + 5] == '-') {
-    record.timestamp = text.substr(open + 1, text.size() - open - 3);
+  const size_t open = drop(' ') && drop(']') ? text.rfind('[', end) : std::string_view::npos;
+  if (open != std::string_view::npos && end - open >= kStamp.size() && text[open + 5] == '-') {
+    record.timestamp = text.substr(open + 1, end - open - 1);
   }
   return true;
 }
