@@ -22,10 +22,11 @@ struct Description {
 /// Reads and makes the arrays of one library (PyTorch or NumPy) on one device.
 class Framework {
  public:
-  /// `helper` is a class of moeferry._arrays, which does all that is rare. `empty(*size, dtype=, device=)`
-  /// makes an array; `empty_sent` does so for a handle's `sent`. `exchange_api` is a DLPack capsule or None.
+  /// `helper` is a class of moeferry._arrays, which does all that is rare. `exchange_api` is a DLPack capsule
+  /// or None. `empty(*size, dtype=, device=)` makes an array; `empty_sent` does so for a handle's `sent`.
+  /// `empty_quickly(size, strides, dtype)`, unless None, does it at less cost, on the current device.
   Framework(nb::object helper, nb::object exchange_api, nb::object empty, nb::object empty_sent,
-            nb::tuple dtypes, nb::object device, bool recycle);
+            nb::object empty_quickly, nb::tuple dtypes, nb::object device, bool recycle);
 
   /// Adds what must outlive the description to `kept`. Throws InvalidArgument, naming the argument.
   Description describe(const char* name, nb::handle array, std::vector<nb::object>& kept) const;
@@ -34,7 +35,8 @@ class Framework {
   void* address_of_empty(nb::handle array) const;
   Stream current_stream(Device device) const;
 
-  nb::object make(Output output, DType dtype, std::int64_t rows, std::int64_t cols) const;
+  /// With `quickly`, the array may be on another device of the same kind.
+  nb::object make(Output output, DType dtype, std::int64_t rows, std::int64_t cols, bool quickly) const;
   /// An array over memory that is not the library's. Columns are contiguous.
   nb::object view(const Array& array) const;
   /// Whether large host outputs may be views of recycled blocks.
@@ -47,6 +49,7 @@ class Framework {
   nb::object array_type_;
   nb::object empty_;
   nb::object empty_sent_;
+  nb::object empty_quickly_;
   nb::tuple dtypes_;
   nb::object device_;
   nb::tuple keywords_;

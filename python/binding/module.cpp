@@ -105,6 +105,10 @@ void bind_exchange(nb::module_& module) {
       .def("plan_shape", &Self::plan_shape)
       .def("finish", &Self::finish)
       .def("copy_mask", &Self::copy_mask)
+      .def("current_stream",
+           [](Self& self, const Framework& framework) {
+             return reinterpret_cast<std::uintptr_t>(framework.current_stream(self.core().options().device));
+           })
       .def("barrier", &on_stream<&Exchange::barrier>)
       .def("reject", &on_stream<&Exchange::reject>)
       .def("set_masked", &on_stream<&Exchange::set_masked, int, bool>)
@@ -166,9 +170,10 @@ void bind_module(nb::module_& module) {
   bind_options(module);
   bind_exchange(module);
   nb::class_<Framework>(module, "Framework")
-      .def(nb::init<nb::object, nb::object, nb::object, nb::object, nb::tuple, nb::object, bool>(),
-           nb::arg("helper"), nb::arg("exchange_api").none(), nb::arg("empty"), nb::arg("empty_sent"),
-           nb::arg("dtypes"), nb::arg("device"), nb::arg("recycle"));
+      .def(
+          nb::init<nb::object, nb::object, nb::object, nb::object, nb::object, nb::tuple, nb::object, bool>(),
+          nb::arg("helper"), nb::arg("exchange_api").none(), nb::arg("empty"), nb::arg("empty_sent"),
+          nb::arg("empty_quickly").none(), nb::arg("dtypes"), nb::arg("device"), nb::arg("recycle"));
   module.def("offsets_of", &offsets_by_name);
   module.def("abort_all", &abort_exchanges);
   module.def("arena_bytes_for", &arena_bytes_for);

@@ -37,7 +37,7 @@ class Arrays:
         dtypes = tuple(
             getattr(np, name, None) or getattr(extra, name, bits.get(name, np.uint8)) for name in DTYPES
         )
-        self.native = _native.Framework(type(self), None, _empty, _empty, dtypes, device, recycle=True)
+        self.native = _native.Framework(type(self), None, _empty, _empty, None, dtypes, device, recycle=True)
 
     def dispatch(
         self,

@@ -198,9 +198,11 @@ class Lifecycle:
         return arrays
 
     def _current_stream(self) -> int:
-        if self.device == "cpu" or sys.modules.get("torch") is None:
+        torch = sys.modules.get("torch")
+        if torch is None:
             return 0
-        return int(sys.modules["torch"].cuda.current_stream(self.device).cuda_stream)
+        arrays = self._by_type.get(torch.Tensor) or self._arrays_for(torch.empty(0))
+        return self._native.current_stream(arrays.native)
 
     def _on_stream(self, stream: Any, call: Callable[..., ResultT], *args: Any) -> ResultT:
         if stream is None or self.device == "cpu":

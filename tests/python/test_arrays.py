@@ -104,3 +104,19 @@ def test_module_links_neither_pytorch_nor_the_driver():
     ).stdout
     assert "libc.so" in needed
     assert not [name for name in ("libtorch", "libc10", "libcuda", "libtvm") if name in needed]
+
+
+@on_devices
+def test_outputs_are_ordinary_tensors(device):
+    with open_exchange(device) as ep:
+        batch = Batch(ep)
+        got = ep.dispatch(*batch.arguments, host_wait=False)
+        assert got.x.untyped_storage().resizable() and not got.x.is_inference()
+        with torch.inference_mode():
+            assert ep.combine(got.x, got).is_inference()
+        torch.use_deterministic_algorithms(True)
+        try:
+            got = ep.dispatch(*batch.arguments, host_wait=False)
+        finally:
+            torch.use_deterministic_algorithms(False)
+        assert got.x[int(got.counts.sum()) :].isnan().all()

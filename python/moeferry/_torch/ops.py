@@ -30,9 +30,7 @@ def exchange_of(key: str) -> Lifecycle:
 def _tensors(exchange: Lifecycle, *, zeroed: bool = False, sent_words: int = 0) -> "Arrays":
     from moeferry._torch.tensors import Tensors
 
-    if zeroed or sent_words:
-        return Tensors(exchange.device, zeroed=zeroed, sent_words=sent_words)
-    return exchange._by_type.get(Tensor) or Tensors(exchange.device)
+    return Tensors(exchange.device, quick=False, zeroed=zeroed, sent_words=sent_words)
 
 
 def shape_of(fields: Sequence[int]) -> RoutingShape:

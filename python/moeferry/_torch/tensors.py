@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, are_deterministic_algorithms_enabled, is_grad_enabled
 from torch.compiler import is_compiling
 
 from moeferry import _native
@@ -23,16 +23,24 @@ class Tensors(Arrays):
     #: Other subclasses may have no memory of their own, so they go through PyTorch's dispatcher.
     plain_types = (Tensor, torch.nn.Parameter)
 
-    def __init__(self, device: str, *, zeroed: bool = False, sent_words: int = 0) -> None:
-        """``zeroed`` clears outputs first. ``sent_words`` gives ``sent`` a padded tensor of its own."""
+    def __init__(self, device: str, *, quick: bool = True, zeroed: bool = False, sent_words: int = 0) -> None:
+        """``quick`` allocates as Inductor's code does, past the dispatcher, where this PyTorch can.
+
+        Without it, ``zeroed`` clears outputs first and ``sent_words`` gives ``sent`` its own padded tensor.
+        """
+        #: For deterministic mode, in which torch.empty also fills the rows that hold no token.
+        self.careful = Tensors(device, quick=False) if quick else None
+        place = torch.device(device)
+        shortcuts = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
         empty = torch.zeros if zeroed else torch.empty
         self.native = _native.Framework(
             type(self),
             getattr(Tensor, "__dlpack_c_exchange_api__", None),
             empty,
             (lambda words, **kind: empty(max(words, sent_words), **kind)) if sent_words else empty,
+            getattr(shortcuts, f"_empty_strided_{place.type}", None) if quick else None,
             _DTYPES,
-            torch.device(device),
+            place,
             recycle=not zeroed,
         )
 
@@ -56,7 +64,8 @@ class Tensors(Arrays):
                 )
             if training:
                 recorded.refuse_gradient(exchange, "a zero-copy dispatch" if zero_copy else "start_dispatch")
-        return Arrays.dispatch(self, exchange, x, topk_idx, topk_weights, scales, handle, sizing, delivery)
+        arrays = self.careful if self.careful and are_deterministic_algorithms_enabled() else self
+        return Arrays.dispatch(arrays, exchange, x, topk_idx, topk_weights, scales, handle, sizing, delivery)
 
     def combine(
         self,
