@@ -43,6 +43,7 @@ class Planner {
 
   /// Counts the tokens of each bucket, and notes a bad expert id in the header.
   MOEFERRY_HD bool count() {
+    b_.template each<2>(counted_.size(), [&](int i) { prefetch_token(counted_.begin + i); });
     b_.each(buckets_, [&](int bucket) { total_[bucket] = before_[bucket] = 0; });
     MOEFERRY_UNROLL(1)
     for (int first = counted_.begin; first < counted_.end; first += tile_tokens_) {
@@ -99,6 +100,16 @@ class Planner {
     return static_cast<std::uint64_t>(id) < static_cast<std::uint64_t>(call_.placement.experts);
   }
 
+  MOEFERRY_HD const std::byte* ids_of(int token) const {
+    return static_cast<const std::byte*>(call_.ids.data) +
+           token * call_.ids.token_stride * (call_.wide_ids ? 8 : 4);
+  }
+
+  MOEFERRY_HD void prefetch_token(int token) const {
+    b_.team.prefetch(ids_of(token));
+    if (call_.weights.data) b_.team.prefetch(&call_.weights.template at<float>(token, 0));
+  }
+
   MOEFERRY_HD void mark(Range tile) {
     // A thread clears the words that it tallied, so no barrier is needed before.
     b_.each(buckets_, [&](int bucket) {
@@ -108,7 +119,7 @@ class Planner {
     b_.team.sync();
     b_.each_slot(tile.size(), [&](int i, int k) {
       const std::int64_t id = call_.id(tile.begin + i, k);
-      if (call_.weights.data) b_.team.prefetch(&call_.weights.template at<float>(tile.begin + i, k));
+
       if (is_expert(id)) {
         std::uint32_t* words = bits_ + (i >> 5) * buckets_;
         block_or(&words[call_.placement.rank_of(static_cast<int>(id))], 1U << (i & 31));
@@ -186,8 +197,7 @@ class Planner {
     int on_rank = 0;
     int on_expert = 0;
     // The low half of an id is enough: with a bad id anywhere, no slot is used.
-    const auto* ids = static_cast<const std::byte*>(call_.ids.data) +
-                      token * call_.ids.token_stride * (call_.wide_ids ? 8 : 4);
+    const std::byte* ids = ids_of(token);
     const std::int64_t stride = call_.ids.slot_stride * (call_.wide_ids ? 8 : 4);
     MOEFERRY_UNROLL(2)
     for (int other = 0; other < call_.top_k; ++other) {

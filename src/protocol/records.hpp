@@ -36,10 +36,11 @@ MOEFERRY_HD void send_records(const Block<Team>& b, int round) {
 template <class Team>
 MOEFERRY_HD int expert_row(const Block<Team>& b, int source, int local_expert, const Slot& entry) {
   auto index = static_cast<unsigned>(entry.expert_index);
-  MOEFERRY_UNROLL(2)
+  MOEFERRY_UNROLL(4)
   for (int q = 0; q < source; ++q) {
-    const unsigned count = CountWord::value(count_word(b, q, b.ranks() + entry.position));
-    index += b.peer(q).masked ? 0 : count;
+    if (b.call.fabric.maskable && b.peer(q).masked) continue;
+    // This block has seen them all arrive, so a cached load will do.
+    index += CountWord::value(b.words(b.rank(), b.layout().counts(b.number, q))[b.ranks() + entry.position]);
   }
   const LocalExpert expert = b.expert(local_expert);
   return index < static_cast<unsigned>(expert.count) ? expert.start + static_cast<int>(index) : -1;
@@ -65,6 +66,12 @@ MOEFERRY_HD void receive_records(const Block<Team>& b, int round) {
   const Call& call = b.call;
   const Range local = call.placement.positions_of(b.rank());
   const Window<Team> window(b, [&](int q) { return round_of(round, call.round_records, b.peer(q).count); });
+  // The rows that came after the records have pushed them out of the cache.
+  b.each(Team::kLean ? 0 : window.items, [&](int item) {
+    const Received token = window.locate(item);
+    if (token.wanted)
+      b.team.prefetch(record_at(b, b.rank(), token.rank, token.index - round * call.round_records));
+  });
   b.each_slot(window.items, [&](int item, int k) {
     const Received token = window.locate(item);
     if (!token.wanted) return;
