@@ -39,7 +39,7 @@ def measure(command: list[str | Path], repeats: int) -> Measurement:
     for _ in range(repeats):
         start = time.perf_counter()
         quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
-        _, status, usage = os.wait4(os.posix_spawn(command[0], command, {}, file_actions=quiet), 0)
+        _, status, usage = os.wait4(os.posix_spawn(command[0], tuple(command), {}, file_actions=quiet), 0)
         elapsed.append(time.perf_counter() - start)
         used.append(usage.ru_utime + usage.ru_stime)
         assert status == 0
