@@ -62,7 +62,7 @@ struct Exported {
 
 }  // namespace
 
-Framework::Framework(nb::object helper, nb::object exchange_api, nb::object empty, nb::object empty_sent,
+Framework::Framework(nb::object helper, nb::handle exchange_api, nb::object empty, nb::object empty_sent,
                      nb::object empty_quickly, nb::tuple dtypes, nb::object device, bool recycle)
     : helper_(std::move(helper)),
       array_type_(helper_.attr("array_type")),
@@ -82,7 +82,7 @@ Description Framework::describe(const char* name, nb::handle array, std::vector<
   try {
     if (api_ != nullptr &&
         PyObject_TypeCheck(array.ptr(), reinterpret_cast<PyTypeObject*>(array_type_.ptr()))) {
-      DLTensor tensor{};
+      DLTensor tensor{.device = {kDLCPU, 0}};
       if (api_->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) throw nb::python_error();
       return read(name, array, tensor, from_dlpack(tensor.dtype));
     }
@@ -150,7 +150,8 @@ nb::object Framework::view(const Array& array) const {
   }
 
   // The framework owns this from here on, also if it fails.
-  auto* exported = new Exported{{}, {array.rows, array.cols}, {array.row_stride, 1}, array.memory};
+  auto* exported = new Exported{
+      {.dl_tensor = {.device = device}}, {array.rows, array.cols}, {array.row_stride, 1}, array.memory};
   DLManagedTensorVersioned& managed = exported->managed;
   managed.version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
   managed.manager_ctx = exported;

@@ -25,7 +25,7 @@ class Framework {
   /// `helper` is a class of moeferry._arrays, which does all that is rare. `exchange_api` is a DLPack capsule
   /// or None. `empty(*size, dtype=, device=)` makes an array; `empty_sent` does so for a handle's `sent`.
   /// `empty_quickly(size, strides, dtype)`, unless None, does it at less cost, on the current device.
-  Framework(nb::object helper, nb::object exchange_api, nb::object empty, nb::object empty_sent,
+  Framework(nb::object helper, nb::handle exchange_api, nb::object empty, nb::object empty_sent,
             nb::object empty_quickly, nb::tuple dtypes, nb::object device, bool recycle);
 
   /// Adds what must outlive the description to `kept`. Throws InvalidArgument, naming the argument.

@@ -171,7 +171,7 @@ void bind_module(nb::module_& module) {
   bind_exchange(module);
   nb::class_<Framework>(module, "Framework")
       .def(
-          nb::init<nb::object, nb::object, nb::object, nb::object, nb::object, nb::tuple, nb::object, bool>(),
+          nb::init<nb::object, nb::handle, nb::object, nb::object, nb::object, nb::tuple, nb::object, bool>(),
           nb::arg("helper"), nb::arg("exchange_api").none(), nb::arg("empty"), nb::arg("empty_sent"),
           nb::arg("empty_quickly").none(), nb::arg("dtypes"), nb::arg("device"), nb::arg("recycle"));
   module.def("offsets_of", &offsets_by_name);
