@@ -36,7 +36,8 @@ TEST(Close, AThousandCyclesLeakNothing) {
       // A thread stays listed for a moment after it was joined.
       sleep_seconds(0.1);
     };
-    cycle(10);
+    // Enough to fill the quarantine of AddressSanitizer, which keeps freed blocks mapped.
+    cycle(300);
     const auto descriptors = entries_of("/proc/self/fd");
     const auto threads = entries_of("/proc/self/task");
     const int mappings = lines_with("/proc/self/maps", "");
