@@ -114,6 +114,11 @@ class CpuBackend final : public Backend {
   }
 
   static bool work(const Call& call, cpu::Team team) {
+    const std::int64_t rows = call.op == Op::kCombine ? call.tokens
+                              : call.by_expert()
+                                  ? std::int64_t{call.tokens} * call.top_k
+                                  : std::int64_t{call.tokens} * std::min(call.top_k, call.fabric.ranks);
+    team.large_output = rows * call.format.bytes >= cpu::kLeastStreamedBytes;
     Block<cpu::Team> block{team, call};
     return run_block(block, run_body) == Outcome::kDone;
   }

@@ -5,6 +5,7 @@
 
 #include "core/text.hpp"
 #include "cpu/numbers.hpp"
+#include "cpu/streaming.hpp"
 #include "moeferry/error.hpp"
 
 namespace moeferry::cpu {
@@ -72,7 +73,8 @@ void add_plain(float* __restrict sums, const std::byte* __restrict from, int cou
 }
 
 template <class Number>
-void sum_row(std::span<const Term> terms, Range columns, const SumFormat& format, std::byte* to) {
+void sum_row(std::span<const Term> terms, Range columns, const SumFormat& format, std::byte* to,
+             bool streams) {
   for (int first = columns.begin; first < columns.end; first += kWireBlock) {
     const int count = smaller(kWireBlock, columns.end - first);
     const std::size_t plain_offset = first * sizeof(typename Number::Bits);
@@ -89,6 +91,10 @@ void sum_row(std::span<const Term> terms, Range columns, const SumFormat& format
     }
     if (format.encode) {
       encode(sums, to + wire_offset);
+    } else if (streams) {
+      alignas(64) std::byte block[sizeof(sums)];
+      for (int i = 0; i < count; ++i) store<Number>(block, i, sums[i]);
+      stream_copy(to + plain_offset, block, count * sizeof(typename Number::Bits));
     } else {
       for (int i = 0; i < count; ++i) store<Number>(to + plain_offset, i, sums[i]);
     }
@@ -103,13 +109,14 @@ void with_number(DType dtype, Body&& body) {
 }
 
 // `flatten` inlines the loops above, so that the compiler vectorises them once for each instruction set.
-#define MOEFERRY_ROW_KERNELS(name, ...)                                                                    \
-  [[__VA_ARGS__]] void quantize_##name(const std::byte* from, const Row& to, const CopyFormat& format) {   \
-    with_number(format.dtype, [&]<class Number>(Number) { quantize_row<Number>(from, to, format); });      \
-  }                                                                                                        \
-  [[__VA_ARGS__]] void sum_##name(std::span<const Term> terms, Range columns, const SumFormat& format,     \
-                                  std::byte* to) {                                                         \
-    with_number(format.dtype, [&]<class Number>(Number) { sum_row<Number>(terms, columns, format, to); }); \
+#define MOEFERRY_ROW_KERNELS(name, ...)                                                                  \
+  [[__VA_ARGS__]] void quantize_##name(const std::byte* from, const Row& to, const CopyFormat& format) { \
+    with_number(format.dtype, [&]<class Number>(Number) { quantize_row<Number>(from, to, format); });    \
+  }                                                                                                      \
+  [[__VA_ARGS__]] void sum_##name(std::span<const Term> terms, Range columns, const SumFormat& format,   \
+                                  std::byte* to, bool streams) {                                         \
+    with_number(format.dtype,                                                                            \
+                [&]<class Number>(Number) { sum_row<Number>(terms, columns, format, to, streams); });    \
   }
 
 MOEFERRY_ROW_KERNELS(portable, gnu::flatten)

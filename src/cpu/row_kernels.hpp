@@ -9,7 +9,8 @@ namespace moeferry::cpu {
 /// The arithmetic on one row. Every instruction set gives the same bits.
 struct RowKernels {
   void (*quantize)(const std::byte* from, const Row& to, const CopyFormat& format);
-  void (*sum)(std::span<const Term> terms, Range columns, const SumFormat& format, std::byte* to);
+  void (*sum)(std::span<const Term> terms, Range columns, const SumFormat& format, std::byte* to,
+              bool streams);
 };
 
 /// The widest that this processor runs and that MOEFERRY_CPU_ISA allows.

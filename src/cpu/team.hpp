@@ -9,6 +9,7 @@
 
 #include "cpu/doorbell.hpp"
 #include "cpu/row_kernels.hpp"
+#include "cpu/streaming.hpp"
 #include "protocol/block.hpp"
 
 namespace moeferry::cpu {
@@ -35,6 +36,7 @@ struct Team {
   std::span<std::byte* const> arenas;
   int rank;
   RowKernels kernels;
+  bool large_output = false;
   /// Polls before a wait goes to sleep.
   unsigned spins;
   /// Only on the caller's own thread.
@@ -102,7 +104,8 @@ struct Team {
           kernels.quantize(copy.from.data, copy.to, job.format);
           quantized = copy.to;
         } else {
-          copy_row(quantized.data ? quantized : copy.from, copy.to, job.format);
+          copy_row(quantized.data ? quantized : copy.from, copy.to, job.format,
+                   large_output && job.format.to_output);
         }
       }
     });
@@ -117,7 +120,7 @@ struct Team {
         const Term term = job.term(item, k);
         if (term.data) std::construct_at(terms + count++, term);
       }
-      kernels.sum({terms, count}, job.columns, job.format, item.to);
+      kernels.sum({terms, count}, job.columns, job.format, item.to, large_output && job.format.to_output);
     });
   }
 
@@ -132,8 +135,12 @@ struct Team {
 #endif
   }
 
-  static void copy_row(const Row& from, const Row& to, const CopyFormat& format) {
-    std::memcpy(to.data, from.data, format.bytes);
+  static void copy_row(const Row& from, const Row& to, const CopyFormat& format, bool streams) {
+    if (streams) {
+      stream_copy(to.data, from.data, format.bytes);
+    } else {
+      std::memcpy(to.data, from.data, format.bytes);
+    }
     if (format.scale_bytes == 0) return;
     const int run = from.scale_step == 4 && to.scale_step == 4 ? format.scale_bytes : format.scale_unit;
     for (int i = 0; i < format.scale_bytes; i += run) std::memcpy(to.scale_byte(i), from.scale_byte(i), run);
@@ -147,6 +154,7 @@ struct Team {
       const auto item = job.locate(i);
       if (item.wanted) body(item);
     }
+    if (large_output) finish_streaming();
     sync();
   }
 };

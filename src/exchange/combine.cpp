@@ -86,7 +86,7 @@ void size_rounds(const Exchange::State& state, const CombineArgs& args, Call& ca
   call.staged_width = call.by_slot() ? call.top_k : std::min(call.top_k, state.size);
   const std::int64_t token_bytes = std::int64_t{call.staged_stride} * call.staged_width;
   call.mailbox_tokens = tokens_in(sizes.mailbox, token_bytes);
-  call.round_tokens = tokens_in(sizes.stage, token_bytes);
+  call.round_tokens = round_tokens(state, token_bytes);
   if (args.options.split) {
     require(call.tokens <= call.mailbox_tokens, "the handle routes ", call.tokens,
             " tokens, but a split call has room for ", call.mailbox_tokens,

@@ -156,7 +156,7 @@ class Dispatch {
     call_.zero_padding = args_.zero_padding && call_.by_expert() && call_.alignment > 1;
     call_.staged_stride = static_cast<int>(stride);
     call_.mailbox_tokens = tokens_in(sizes.mailbox / state_.size, stride);
-    call_.round_tokens = tokens_in(sizes.stage, stride);
+    call_.round_tokens = round_tokens(state_, stride);
     call_.round_records = tokens_in(sizes.record_share, record_bytes);
     const auto agreed_tokens = static_cast<int>(call_.header[kFieldMaxTokens]);
     call_.one_round = agreed_tokens > 0 && agreed_tokens <= std::min(call_.round_tokens, call_.round_records);

@@ -155,6 +155,14 @@ int tokens_in(std::int64_t room, std::int64_t size) {
   return static_cast<int>(std::min(room / size, kMaxTokens + 1));
 }
 
+int round_tokens(const Exchange::State& state, std::int64_t size) {
+  const int fit = tokens_in(state.layout.sizes.stage, size);
+  if (state.options.device.kind != DeviceKind::kCpu) return fit;
+  // Rounds are cheap on the CPU, and a small one never leaves the cache.
+  constexpr std::int64_t kCachedBytes = 1 << 20;
+  return std::min(fit, std::max(tokens_in(kCachedBytes, size), 32));
+}
+
 Rows rows_of(const Matrix& matrix) {
   return {static_cast<std::byte*>(matrix.data), matrix.row_stride * size_of(matrix.dtype)};
 }

@@ -69,6 +69,9 @@ std::byte* zero_copy_buffer(const Turn& turn, int buffer);
 /// How many pieces of `size` bytes fit in `room`, up to the limit on tokens.
 int tokens_in(std::int64_t room, std::int64_t size);
 
+/// How many tokens of `size` bytes go through the stage in one round.
+int round_tokens(const Exchange::State& state, std::int64_t size);
+
 Rows rows_of(const Matrix& matrix);
 
 }  // namespace moeferry

@@ -126,6 +126,7 @@ class SumTerms {
     const Call& call = b_.call;
     const bool reads_rows = call.by_slot() || landing.in_place(b_.rank(), b_.rank(), true);
     format.dtype = call.format.dtype;
+    format.to_output = true;
     format.weighted = call.has(kFieldWeighted) && reads_rows;
     format.round_terms = format.weighted && !call.by_slot();
     biases_ = (call.bias[0].data ? 1 : 0) + (call.bias[1].data ? 1 : 0);

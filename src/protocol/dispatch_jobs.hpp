@@ -42,6 +42,7 @@ class SendRows {
     first_ = tokens.begin;
     items = busy = b_.ranks() == 1 && reads_own_rows_in_place(call) ? 0 : tokens.size();
     width = staged_ ? 1 : call.top_k;
+    format.to_output = call.zero_copy();
   }
 
   MOEFERRY_HD Item locate(int item) const { return {true, first_ + item}; }
@@ -95,6 +96,7 @@ class ReceiveRows {
                                 round_of(round, block.call.round_tokens, block.state().most_tokens));
         }) {
     format.quantize = Quantize::kNone;
+    format.to_output = true;
     items = window_.items;
     busy = window_.busy;
     width = b_.call.by_expert() ? b_.call.top_k : 1;

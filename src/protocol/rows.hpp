@@ -56,6 +56,7 @@ struct CopyFormat {
   int scale_unit = 4;  ///< 1 if the scales cannot be moved as aligned words.
   Quantize quantize = Quantize::kNone;
   DType dtype = DType::kBFloat16;  ///< Of the rows to quantise.
+  bool to_output = false;          ///< As opposed to rows that this call will read again.
 };
 
 /// Skipped if `to.data` is null. Neighbouring copies from the same row read it once.
@@ -73,6 +74,7 @@ struct SumFormat {
   bool weighted = false;
   bool round_terms = false;  ///< Round each weighted term to `dtype`, as its own rank would have.
   bool encode = false;       ///< Write the FP8 wire format.
+  bool to_output = false;
 };
 
 /// Skipped if `data` is null.
