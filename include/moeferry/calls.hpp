@@ -141,7 +141,7 @@ struct CombineArgs {
   /// Send rows as FP8 (E4M3) with an FP32 scale per 64 channels. Lossy.
   bool fp8_wire = false;
   /// `x` is dense and starts where Exchange::combine_buffer() or a zero-copy dispatch's `x` does. Peers read
-  /// it in place.
+  /// it in place, also after this call has ended here: ask for combine_buffer() before rewriting either.
   bool zero_copy = false;
 
   CallOptions options;

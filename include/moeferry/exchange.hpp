@@ -38,7 +38,7 @@ struct Options {
   /// Rows of each zero-copy slot. 0 means `ranks * max_tokens`, the worst case of the rank layout.
   std::int64_t zero_copy_rows = 0;
 
-  /// Lets ranks be masked out of split calls, and masks a silent or dead one instead of failing.
+  /// Lets ranks be masked. A split call then masks a silent or dead one instead of failing.
   bool maskable = false;
 
   /// The longest wait for a peer. 0 takes MOEFERRY_TIMEOUT (seconds), else 30 minutes.
@@ -63,7 +63,8 @@ struct Stats {
 /// thread. CUDA calls are queued on their stream, ordered after the exchange's previous eager call, and their
 /// arguments must live until they have run. A call that has no host wait cannot throw for a peer's fault: it
 /// zeroes the counts or fills the output with NaN, and check() or the next call throws.
-/// A call that throws an earlier call's error has not been made, and takes no turn.
+/// Calls in between are void: they fail in the same way and take no turn. So every rank throws the error
+/// once, and the first calls after that meet.
 class Exchange {
  public:
   /// Collective.
@@ -93,7 +94,7 @@ class Exchange {
   /// Also waits for this rank's queued eager calls.
   Stats stats();
 
-  /// With Options::maskable: leaves `rank` out of later split calls (-1: every rank), or takes it back in.
+  /// With Options::maskable: leaves `rank` out of later calls (-1: every rank), or takes it back in.
   void set_masked(int rank, bool masked, Stream stream = nullptr);
   /// Writes 1 for each masked rank, else 0, to int32 [ranks] on the exchange's device.
   void copy_mask(std::int32_t* out, Stream stream = nullptr);

@@ -54,6 +54,10 @@ class Backend {
 
   /// Fills in the call's `team` and `fabric`, then runs it (CPU) or queues it (CUDA).
   virtual void run(Call& call, int num_sms, Stream stream) = 0;
+  /// Orders later work on `stream` after the last call.
+  virtual void follow(Stream stream) = 0;
+  /// A stream that none of the caller's work holds up.
+  virtual Stream own_stream() const noexcept = 0;
   virtual bool capturing(Stream stream) = 0;
   /// The most workers that a call may ask for.
   virtual int max_sms() const noexcept = 0;

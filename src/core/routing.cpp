@@ -42,8 +42,9 @@ AllOffsets all_offsets_of(const RoutingShape& shape) {
 /// Covers what is known before the host wait. Never 0.
 std::uint32_t fingerprint_of(const RoutingShape& shape) {
   std::uint64_t hash = shape.exchange_id;
-  for (const std::int64_t field : {static_cast<std::int64_t>(shape.layout), std::int64_t{shape.num_experts},
-                                   std::int64_t{shape.top_k}, shape.tokens, shape.capacity}) {
+  for (const std::int64_t field :
+       {static_cast<std::int64_t>(shape.layout), std::int64_t{shape.num_experts}, std::int64_t{shape.top_k},
+        std::int64_t{shape.alignment}, std::int64_t{shape.local_experts}, shape.tokens, shape.capacity}) {
     hash = (hash ^ static_cast<std::uint64_t>(field)) * 0x9E3779B97F4A7C15U;
     hash ^= hash >> 29;
   }

@@ -35,6 +35,7 @@ struct alignas(16) RoutingHead {
   std::uint32_t call;         ///< The dispatch that made the handle, so that ranks can compare handles.
   std::uint32_t fingerprint;  ///< Of the RoutingShape; 0 if that dispatch failed.
   std::int32_t most_tokens;   ///< Sent by any rank.
+  std::int32_t rows;          ///< That the layout takes up here.
 };
 
 /// Pointers into a handle. RoutingOffsets describes the public ones.
@@ -43,7 +44,7 @@ struct Routing {
   std::int32_t* counts = nullptr;
   std::int32_t* offsets = nullptr;
   std::int32_t* rank_starts = nullptr;
-  std::int32_t* rank_bases = nullptr;  ///< [ranks]: where this rank's tokens start among each rank's.
+  std::int32_t* rank_bases = nullptr;  ///< [ranks]: where this rank's tokens start there; -1 if masked.
   Slot* slots = nullptr;               ///< [tokens, top_k]
   std::int32_t* remote_rows =
       nullptr;  ///< [tokens, top_k]: a slot's row on its rank. Not in the rank layout.

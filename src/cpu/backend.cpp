@@ -63,6 +63,8 @@ class CpuBackend final : public Backend {
     spoil_outputs(Block<cpu::Team>{team, call}, true);
   }
 
+  void follow(Stream /*stream*/) override {}
+  Stream own_stream() const noexcept override { return nullptr; }
   bool capturing(Stream /*stream*/) override { return false; }
   int max_sms() const noexcept override { return kMaxBlocks; }
   std::int64_t workspace_bytes() const noexcept override { return cpu::BlockSite::kWorkspaceBytes; }

@@ -128,6 +128,14 @@ class CudaBackend final : public Backend {
     order.after_call(stream);
   }
 
+  void follow(Stream on) override {
+    const OnDevice on_device(device_);
+    auto* stream = static_cast<cudaStream_t>(on);
+    order_on(stream).before_call(stream);
+  }
+
+  Stream own_stream() const noexcept override { return own_stream_.get(); }
+
   bool capturing(Stream stream) override {
     const OnDevice on_device(device_);
     cudaStreamCaptureStatus status{};
@@ -157,11 +165,10 @@ class CudaBackend final : public Backend {
 
   void read_counters(Counters& out) override {
     const OnDevice on_device(device_);
-    const SideStream stream;
     check_cuda(cudaMemcpyAsync(&out, &resources_->local->counters, sizeof(out), cudaMemcpyDeviceToHost,
-                               stream.get()),
+                               own_stream_.get()),
                "read the statistics");
-    stream.wait("read the statistics");
+    own_stream_.wait("read the statistics");
   }
 
   const Arenas& arenas() const noexcept override { return setup_.arenas; }
@@ -193,6 +200,7 @@ class CudaBackend final : public Backend {
   std::shared_ptr<gpu::Resources> resources_;
   int max_sms_ = 0;
   int shared_bytes_ = 0;
+  SideStream own_stream_;
   CallOrder eager_;
   CallOrder captured_;
   /// 1 + the id of the latest capture, or 0 if there was none.

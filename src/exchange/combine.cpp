@@ -17,6 +17,22 @@ Rows checked_rows(std::string_view name, const Matrix& matrix, const Matrix& lik
   return rows_of(matrix);
 }
 
+/// Rows of one length, which may interleave.
+bool overlap(const Rows& a, std::int64_t a_rows, const Rows& b, std::int64_t b_rows, std::int64_t bytes) {
+  if (a_rows == 0 || b_rows == 0) return false;
+  const auto span = [bytes](const Rows& rows, std::int64_t count) {
+    const auto first = reinterpret_cast<std::intptr_t>(rows.data);
+    const std::intptr_t last = first + (count - 1) * rows.stride;
+    return std::pair(std::min(first, last), std::max(first, last) + bytes);
+  };
+  const auto [a_begin, a_end] = span(a, a_rows);
+  const auto [b_begin, b_end] = span(b, b_rows);
+  if (a_end <= b_begin || b_end <= a_begin) return false;
+  if (a.stride != b.stride || a.stride == 0) return true;
+  const std::int64_t offset = std::abs(a_begin - b_begin) % std::abs(a.stride);
+  return offset < bytes || std::abs(a.stride) - offset < bytes;
+}
+
 void describe_arrays(const Exchange::State& state, const CombineArgs& args, Call& call) {
   const RoutingShape& shape = args.handle->shape;
   const Matrix& x = args.x;
@@ -28,6 +44,8 @@ void describe_arrays(const Exchange::State& state, const CombineArgs& args, Call
   call.out = checked_rows("out", args.out, x, shape.tokens);
   require(shape.tokens <= 1 || std::abs(args.out.row_stride) >= x.cols, "the row stride of out is ",
           args.out.row_stride, ", so its rows of ", x.cols, " overlap");
+  require(!overlap(call.x, call.rows, call.out, shape.tokens, x.cols * size_of(x.dtype)),
+          "out overlaps x, whose rows are still read while out is written");
   int biases = 0;
   for (const Matrix& bias : args.bias) {
     if (bias.given()) call.bias[biases++] = checked_rows("bias", bias, x, shape.tokens);

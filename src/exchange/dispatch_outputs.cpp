@@ -100,7 +100,7 @@ void DispatchOutputs::bind_scales(std::int64_t column_length, std::byte* zero_co
 }
 
 Array Exchange::combine_buffer(const Matrix& dispatched_x, DType dtype, std::int64_t hidden, Stream stream) {
-  const Turn turn(*state_, stream);
+  Turn turn(*state_, stream);
   require_float("the combine buffer", dtype);
   require_within("hidden", hidden, 1, kMaxRowBytes / size_of(dtype));
   require_within("the rows of x", dispatched_x.rows, 0, kMaxRows);
@@ -110,9 +110,12 @@ Array Exchange::combine_buffer(const Matrix& dispatched_x, DType dtype, std::int
   const int buffer = dispatched_x.rows == 0 ? 0 : zero_copy_buffer_at(turn, dispatched_x.data);
   require(buffer >= 0 && buffer % 2 == 0, "x is not the result of a zero-copy dispatch on this exchange");
   const std::int64_t bytes = dispatched_x.rows * hidden * size_of(dtype);
-  require(bytes <= state_->layout.sizes.zero_copy_buffer, dispatched_x.rows, " rows of ", hidden, " ", dtype,
-          " need ", bytes, " bytes, but the zero-copy buffer has ", state_->layout.sizes.zero_copy_buffer,
-          "; raise zero_copy_rows or hidden");
+  // This depends on the routing, so the peers may go on to the combine. Refusing stands in for it.
+  turn.validate([&] {
+    require(bytes <= state_->layout.sizes.zero_copy_buffer, dispatched_x.rows, " rows of ", hidden, " ",
+            dtype, " need ", bytes, " bytes, but the zero-copy buffer has ",
+            state_->layout.sizes.zero_copy_buffer, "; raise zero_copy_rows or hidden");
+  });
 
   Turns& turns = state_->turns;
   if (turns.lent_rows || (turn.capturing() ? !turns.proof_was_captured : turns.graph_lends_rows)) {

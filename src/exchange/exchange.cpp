@@ -2,6 +2,7 @@
 
 #include "moeferry/exchange.hpp"
 
+#include <algorithm>
 #include <memory>
 
 #include "core/trace.hpp"
@@ -12,7 +13,7 @@ namespace moeferry {
 namespace {
 
 void run_mask_call(Exchange::State& state, Call call, Stream stream) {
-  const Turn turn(state, stream);
+  Turn turn(state, stream);
   require(state.options.maskable, "ranks can be masked only in an exchange that was made maskable");
   call.op = Op::kMask;
   call.starts = false;
@@ -25,7 +26,12 @@ void Exchange::finish(Ticket ticket, Stream stream) {
   const TraceRange range("moeferry::finish");
   Turn turn(*state_, stream);
   require(ticket <= state_->turns.last_ticket, "ticket ", ticket, " was not issued by this exchange");
+  require(std::erase(state_->turns.abandoned, ticket) == 0,
+          "this split call has no result: it was unfinished when "
+          "another call's error was thrown");
   turn.finish_through(ticket);
+  // Another call may have finished it, on another stream.
+  turn.backend().follow(stream);
   if (state_->options.device.kind == DeviceKind::kCpu) turn.raise_errors();
 }
 
@@ -41,7 +47,7 @@ void Exchange::barrier(Stream stream) {
 void Exchange::reject(Stream stream) { Turn(*state_, stream).reject(); }
 
 void Exchange::check() {
-  const Turn turn(*state_, nullptr);
+  Turn turn(*state_, state_->lifecycle->enter()->own_stream());
   turn.wait_on_host([&] { return turn.backend().idle(); });
   turn.raise_errors();
   state_->lifecycle->raise_if_failed();
@@ -53,7 +59,7 @@ Stats Exchange::stats() {
   const auto counters = std::make_unique<Counters>();
   turn.backend().read_counters(*counters);
 
-  Stats stats{.calls = counters->calls[0]};
+  Stats stats{.calls = counters->calls[0] - counters->skipped};
   int experts = state_->options.num_experts;
   for (int position = experts; position < kMaxExperts; ++position) {
     if (counters->rows[position] != 0) experts = position + 1;

@@ -73,6 +73,8 @@ std::string describe_fault(int rank, const std::uint32_t* header) {
     }
     case kFaultFailedHandle:
       return text("the handle on rank ", rank, " comes from a dispatch that failed");
+    case kFaultOutgrewMailbox:
+      return text("the handle on rank ", rank, " routes more tokens of some rank than split_tokens allows");
     case kFaultForeignHandle:
       return text("the arrays of the handle on rank ", rank, " do not belong to its shape");
     default:

@@ -19,18 +19,31 @@ void Turn::raise_fatal_errors() const {
   throw Aborted("the exchange was closed during a call", {state_.rank});
 }
 
-void Turn::raise_errors() const {
+void Turn::raise_errors() {
   raise_fatal_errors();
-  if (const auto error = take_error(*backend_)) error->raise();
+  if (load_acquire(&backend_->monitor().latched) == 0 || capturing()) return;
+  const std::optional<Error> error = take_error(*backend_);
+  Turns& turns = state_.turns;
+  turns.abandoned.clear();
+  for (const Unfinished& split : turns.unfinished) turns.abandoned.push_back(split.ticket);
+  finish_through(turns.last_ticket);
+  Call resume{.op = Op::kResume, .starts = false};
+  backend_->run(resume, 1, backend_->own_stream());
+  // A graph may be replayed next, on any stream.
+  wait_on_host([&] { return backend_->idle(); });
+  error->raise();
 }
 
 void Turn::reject() {
   // Nothing runs during a capture, so there is no turn to take.
   if (capturing()) return;
+  // If an earlier call has failed, this one is void, and that error is the one that all ranks throw.
+  finish_through(state_.turns.last_ticket);
+  wait_on_host([&] { return backend_->idle(); });
+  raise_errors();
   Call call{.op = Op::kReject, .retires = true};
   call.header[kFieldOp] = static_cast<std::uint32_t>(Op::kReject);
   call.header[kFieldFault] = kFaultRejected;
-  finish_through(state_.turns.last_ticket);
   backend_->run(call, 1, stream_);
 }
 
@@ -41,9 +54,11 @@ int Turn::workers(const CallOptions& options) const {
   return std::min(wanted, backend_->max_sms());
 }
 
-void Turn::run_part(Call& call, int num_sms) const {
+void Turn::run_part(Call& call, int num_sms) {
+  // Otherwise the second of two split calls would have to wait for this rank's next call.
+  call.retires = state_.options.split_tokens > 0 && call.takes_turn() && call.finishes;
   backend_->run(call, num_sms, stream_);
-  // The CPU has run it by now. A GPU's errors wait for a moment that does not depend on its timing.
+  // The CPU has run it by now. A GPU's error is thrown by a later call.
   if (state_.options.device.kind == DeviceKind::kCpu) raise_errors();
 }
 
@@ -81,7 +96,7 @@ Ticket Turn::start_split(Call& call, int num_sms, std::array<Memory, 6> keep_ali
   call.overlap = static_cast<int>(turns.unfinished.size());
   run_split_part(call, num_sms);
   turns.unfinished.push_back({++turns.last_ticket, call, num_sms, std::move(keep_alive)});
-  if (state_.options.device.kind == DeviceKind::kCpu) raise_fatal_errors();
+  if (state_.options.device.kind == DeviceKind::kCpu) raise_errors();
   return turns.last_ticket;
 }
 

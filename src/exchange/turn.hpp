@@ -19,8 +19,9 @@ class Turn {
   Stream stream() const { return stream_; }
   bool capturing() const { return backend_->capturing(stream_); }
 
-  /// Throws what the workers have reported, if anything.
-  void raise_errors() const;
+  /// Throws what the workers have reported, if anything. Calls have been void since a failure, so the ranks
+  /// are in step again once each has thrown it.
+  void raise_errors();
 
   /// Runs `checks`. If they throw, this rank still takes its turn, so that the call fails on its peers too.
   template <class Checks>
@@ -45,7 +46,7 @@ class Turn {
   Ticket start_split(Call& call, int num_sms, std::array<Memory, 6> keep_alive);
   void finish_through(Ticket ticket);
   /// Runs something that takes no turn, or the rest of a call.
-  void run_part(Call& call, int num_sms) const;
+  void run_part(Call& call, int num_sms);
 
   /// Blocks until `done()`, minding errors and interruptions.
   void wait_on_host(const std::function<bool()>& done) const;

@@ -3,6 +3,7 @@
 #include <array>
 #include <deque>
 #include <memory>
+#include <vector>
 
 #include "moeferry/calls.hpp"
 #include "protocol/call.hpp"
@@ -21,6 +22,8 @@ struct Unfinished {
 struct Turns {
   std::deque<Unfinished> unfinished;  ///< Oldest first; at most two.
   Ticket last_ticket = 0;
+  /// Split calls that were unfinished when an error was last thrown.
+  std::vector<Ticket> abandoned;
   int next_zero_copy_slot = 0;
   /// Peers may still be reading the input of a zero-copy combine.
   bool lent_rows = false;

@@ -24,11 +24,12 @@ MOEFERRY_HD Word header_word(const Block<Team>& b, int rank, int field) {
   return load_relaxed(b.words(b.rank(), b.layout().header(b.number, rank)) + field);
 }
 
-/// Hands the headers to the host, which words the error. It keeps the first until it has been seen.
+/// Hands the headers to the host, which words the error. No other call can fail until it has.
 template <class Team>
 MOEFERRY_HD void latch_failure(const Block<Team>& b, Overflow overflow = {}) {
+  if (!b.is_scribe()) return;
   Monitor& monitor = b.monitor();
-  if (!b.is_scribe() || b.team.any(b.is_first_thread() && load_acquire(&monitor.latched) != 0)) return;
+  if (b.is_first_thread()) store_relaxed(&b.local().failed_call, b.number);
   b.each(b.ranks() * kFields, [&](int i) {
     monitor.headers[i / kFields][i % kFields] = HeaderWord::value(header_word(b, i / kFields, i % kFields));
   });

@@ -37,6 +37,9 @@ struct Peer {
   // This block's part of them in the current round; see window.hpp.
   int first;
   int mine;
+
+  /// Masked now, or when the routing was made.
+  MOEFERRY_HD bool left_out() const { return masked != 0 || base < 0; }
 };
 
 struct BlockState {

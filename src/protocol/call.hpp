@@ -100,6 +100,7 @@ struct Call {
   MOEFERRY_HD bool all_in_place() const {
     return op == Op::kCombine && zero_copy() && !has(kFieldFp8Wire) && (by_slot() || !by_expert());
   }
+  MOEFERRY_HD bool takes_turn() const { return op <= Op::kReject; }
   MOEFERRY_HD bool reads_handle() const {
     return !screens && (op == Op::kCombine || op == Op::kRepeatDispatch);
   }
@@ -114,6 +115,7 @@ struct Call {
 enum class Outcome : int {
   kDone,
   kFailed,  ///< On every block of every rank alike. The next call can succeed.
+  kVoid,    ///< Follows a failure that the caller has not seen, and took no turn.
   kBroken,  ///< A wait gave up, perhaps only in this block.
 };
 

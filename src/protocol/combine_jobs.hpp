@@ -157,7 +157,7 @@ class SumTerms {
     const int expert_row = call.by_expert() ? call.routing.remote_rows[item.token * call.top_k + k] : 0;
     const float weight = call.weights.data ? call.weights.template at<float>(item.token, k) : slot.weight;
     const int holder = slot.rank;
-    if (!(call.by_slot() ? slot.filled : slot.lead) || b_.peer(holder).masked) return {};
+    if (!(call.by_slot() ? slot.filled : slot.lead) || b_.peer(holder).left_out()) return {};
     if (!landing_.in_place(b_.rank(), holder, slot.alone)) {
       return {landing_.row(b_.rank(), item.token, k, holder), call.by_slot() ? weight : 1.0F,
               call.has(kFieldFp8Wire)};

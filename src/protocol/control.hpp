@@ -21,6 +21,13 @@ MOEFERRY_HD bool has_delivered(const Block<Team>& b, int rank) {
   return true;
 }
 
+/// Such a rank has masked this one, and uses its mailbox for later calls by now.
+template <class Team>
+MOEFERRY_HD bool has_left_without_me(const Block<Team>& b, int rank) {
+  return load_acquire(b.words(b.rank(), ArenaLayout::retired(rank))) >= b.number &&
+         !HeaderWord::is_from(header_word(b, rank, kFieldOp), b.number);
+}
+
 /// Waits in place of the part that follows, and masks the ranks that fail it. Blocks that found out for
 /// themselves could disagree about a rank that arrives at the deadline.
 template <class Team>
@@ -28,6 +35,10 @@ MOEFERRY_HD Outcome screen(const Block<Team>& b) {
   if (b.call.starts) post_retired(b, b.number - 1 - b.call.overlap);
   const auto missing = [&](int q) {
     if (q == b.rank() || b.peer(q).masked) return -1;
+    if (has_left_without_me(b, q)) {
+      b.peer(q).masked = b.local().masked[q] = 1;
+      return -1;
+    }
     const bool arrived = b.call.starts ? has_retired(b, q, b.number, 2) : has_delivered(b, q);
     time_arrival(b, q, arrived);
     return arrived ? -1 : q;
@@ -67,6 +78,10 @@ MOEFERRY_HD Outcome control(Block<Team>& b) {
     edit_mask(b);
     return Outcome::kDone;
   }
+  if (b.call.op == Op::kResume) {
+    resume_after(b, load_relaxed(&b.local().failed_call));
+    return Outcome::kDone;
+  }
   if (b.call.op == Op::kSettle) {
     post_retired(b, b.number);
     const bool settled =
@@ -75,7 +90,10 @@ MOEFERRY_HD Outcome control(Block<Team>& b) {
   }
   // A barrier also orders the memory around it.
   post_header(b);
-  if (b.call.op == Op::kReject) return Outcome::kDone;
+  if (b.call.op == Op::kReject) {
+    resume_after(b, b.number);
+    return Outcome::kDone;
+  }
   post_flag(b);
   return await_headers_and_flags(b);
 }

@@ -58,7 +58,7 @@ class SendRows {
     const Slot slot = call.routing.slots[index];
     const int expert_row = call.zero_copy() && call.by_expert() ? call.routing.remote_rows[index] : 0;
     const int to = slot.rank;
-    if (!slot.lead || b_.peer(to).masked) return {};
+    if (!slot.lead || b_.peer(to).left_out()) return {};
     if (call.zero_copy()) {
       const int row = call.by_expert() ? expert_row : b_.peer(to).base + slot.rank_index;
       return {from, call.out.row(row, b_.buffer_shift(to))};

@@ -18,6 +18,7 @@ enum class Op : std::uint32_t {
   kReject,  ///< Takes a turn only to make it fail.
   kSettle,  ///< Takes no turn: waits until every rank has left the finished calls.
   kMask,    ///< Takes no turn: edits or copies this rank's mask.
+  kResume,  ///< Takes no turn: the caller has seen the last failure.
 };
 
 /// The words of a call's header.
@@ -62,7 +63,8 @@ enum Fault : std::uint32_t {
   kFaultRejected,
   kFaultBadExpert,
   kFaultFailedHandle,
-  kFaultForeignHandle
+  kFaultForeignHandle,
+  kFaultOutgrewMailbox
 };
 
 /// A value with the low bits of its call's number above it.

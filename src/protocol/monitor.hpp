@@ -46,6 +46,7 @@ struct Monitor {
 struct Counters {
   /// Calls started, once for each block: a block then needs no other block's leave to count the next one.
   Word calls[kMaxBlocks];
+  Word skipped;            ///< Numbers that no call took.
   Word rows[kMaxExperts];  ///< By expert position.
   Word waited_ns[kMaxRanks];
 };
@@ -56,6 +57,8 @@ struct Private {
 
   Counters counters;
   Word broken;
+  /// The number of a failed call that the caller has not seen yet, or 0. Until then, calls are void.
+  Word failed_call;
   Word blocks_done;
   std::int32_t masked[kMaxRanks];
   /// Each block's counts while a large batch is planned.

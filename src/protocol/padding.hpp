@@ -25,9 +25,11 @@ MOEFERRY_HD void zero_padding(const Block<Team>& b) {
   for (int i = b.team.block(); i < call.local_experts; i += b.team.blocks()) {
     const LocalExpert expert =
         call.op == Op::kDispatch ? b.expert(i) : LocalExpert{call.routing.offsets[i], call.routing.counts[i]};
+    // A caller can write to the counts and offsets of a handle.
+    if (!is_below(expert.start, call.rows) || !is_below(expert.count, call.rows - expert.start)) continue;
     int padded = round_up(expert.count, call.alignment);
     if (call.layout == Layout::kSlab) padded = smaller(padded, call.capacity);
-    const Range gap{expert.start + expert.count, expert.start + padded};
+    const Range gap{expert.start + expert.count, expert.start + smaller(padded, call.rows - expert.start)};
     if (gap.size() == 0) continue;
 
     b.team.fill(call.out.at(gap.begin), gap.size() * call.out.stride, 0);

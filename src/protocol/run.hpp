@@ -1,6 +1,6 @@
 #pragma once
 
-#include "protocol/turn.hpp"
+#include "protocol/totals.hpp"
 
 namespace moeferry {
 
@@ -8,11 +8,14 @@ namespace moeferry {
 /// is kDone, the back end must see to spoil_outputs().
 template <class Team, class Body>
 MOEFERRY_HD Outcome run_block(Block<Team>& b, Body&& body) {
-  const Outcome outcome = open_turn(b) ? body(b) : Outcome::kBroken;
-  if (outcome == Outcome::kBroken) [[unlikely]] {
+  Outcome outcome = open_turn(b);
+  if (outcome == Outcome::kDone) outcome = body(b);
+  if (outcome == Outcome::kDone) [[likely]] {
+    if (b.call.retires) retire(b);
+  } else if (outcome == Outcome::kBroken) {
     report_breakdown(b);
-  } else if (b.call.retires) {
-    retire(b);
+  } else if (outcome == Outcome::kVoid && b.call.host_ticket != 0) {
+    tell_host(b, false);
   }
   return outcome;
 }

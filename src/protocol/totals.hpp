@@ -72,7 +72,8 @@ class Totals {
       });
       if (b_.is_first_thread()) {
         routing.rank_starts[b_.ranks()] = b_.state().received;
-        *routing.head = {static_cast<std::uint32_t>(b_.number), routing.fingerprint, b_.state().most_tokens};
+        *routing.head = {static_cast<std::uint32_t>(b_.number), routing.fingerprint, b_.state().most_tokens,
+                         b_.state().rows};
       }
     }
   }
@@ -144,7 +145,7 @@ class Totals {
     if (total_[q] > call_.max_received || (call_.layout != Layout::kSlab && rows > call_.capacity)) {
       block_max(&b_.state().overflowing, 1 + q);
     }
-    b_.peer(q).base = base_[q];
+    b_.peer(q).base = b_.peer(q).masked ? -1 : base_[q];
     block_max(&b_.state().most_tokens, b_.peer(q).tokens);
     if (is_me) {
       b_.state().received = total_[q];

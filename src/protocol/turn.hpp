@@ -15,10 +15,16 @@ MOEFERRY_HD void read_routing_head(const Block<Team>& b) {
   state.received = routing.rank_starts[b.ranks()];
   state.most_tokens = head.most_tokens;
   state.header[kFieldRouting] = head.call;
-  const bool fits = head.fingerprint == routing.fingerprint && state.received <= b.call.max_received;
+  const bool fits = head.fingerprint == routing.fingerprint && state.received <= b.call.max_received &&
+                    (!b.call.by_expert() || head.rows <= b.call.rows);
   state.header[kFieldFault] = fits                    ? kNoFault
                               : head.fingerprint == 0 ? kFaultFailedHandle
                                                       : kFaultForeignHandle;
+  // The rank whose tokens they are refuses such a call, but it may be masked by now.
+  if (fits && b.call.fabric.maskable && b.call.op == Op::kCombine && b.call.split() &&
+      head.most_tokens > b.call.mailbox_tokens) {
+    state.header[kFieldFault] = kFaultOutgrewMailbox;
+  }
 }
 
 template <class Team>
@@ -61,22 +67,26 @@ MOEFERRY_HD bool has_retired(const Block<Team>& b, int rank, Word number, int le
 /// Learns the call's number and counts it. Then waits until the peers have left the last call that used the
 /// same half of their arenas; they have, unless this rank ran ahead through split or rejected calls.
 template <class Team>
-MOEFERRY_HD bool open_turn(Block<Team>& b) {
+MOEFERRY_HD Outcome open_turn(Block<Team>& b) {
   const Call& call = b.call;
   Word* calls = b.local().counters.calls;
   const Word started = load_relaxed(&calls[b.team.block()]);
   const Word broken = load_relaxed(&b.local().broken);
+  const Word failed = load_relaxed(&b.local().failed_call);
   const bool claims = call.starts && !call.screens;
   b.number = call.starts ? started + 1 : started - call.overlap;
-  bool held_up = false;
+  // Another block may have failed this very call already.
+  const bool is_void = failed != 0 && call.takes_turn() && (failed < b.number || !call.starts);
+  bool held_up = is_void;
   b.each(claims ? b.ranks() : 0,
          [&](int q) { held_up |= load_relaxed(b.words(b.rank(), ArenaLayout::retired(q))) + 2 < b.number; });
   fill_workspace(b);
   held_up = b.team.any(held_up || broken != 0);
-  if (held_up && b.team.any(broken != 0)) [[unlikely]] {
-    return false;
+  if (held_up) [[unlikely]] {
+    if (b.team.any(broken != 0)) return Outcome::kBroken;
+    if (b.team.any(is_void)) return Outcome::kVoid;
   }
-  if (!claims) return true;
+  if (!claims) return Outcome::kDone;
 
   b.template each<3>(1, [&](int /*only*/) { store_relaxed(&calls[b.team.block()], b.number); });
   if (b.is_scribe()) {
@@ -85,10 +95,23 @@ MOEFERRY_HD bool open_turn(Block<Team>& b) {
                        [&](int i) { store_relaxed(&calls[b.team.blocks() + i], b.number); });
   }
   if (!held_up) [[likely]] {
-    return true;
+    return Outcome::kDone;
   }
-  return poll_until(b, b.ranks(),
-                    [&](int q) { return q == b.rank() || has_retired(b, q, b.number, 2) ? -1 : q; });
+  const bool free = poll_until(
+      b, b.ranks(), [&](int q) { return q == b.rank() || has_retired(b, q, b.number, 2) ? -1 : q; });
+  return free ? Outcome::kDone : Outcome::kBroken;
+}
+
+/// All ranks go on from the same number after a failed call. They skip one, which some may have given to a
+/// split call before they knew.
+template <class Team>
+MOEFERRY_HD void resume_after(const Block<Team>& b, Word failed_call) {
+  b.team.sync();
+  b.each(kMaxBlocks, [&](int block) { store_relaxed(&b.local().counters.calls[block], failed_call + 1); });
+  if (b.is_first_thread()) {
+    store_relaxed(&b.local().failed_call, 0);
+    add_relaxed(&b.local().counters.skipped, 1);
+  }
 }
 
 template <class Team>
