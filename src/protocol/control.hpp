@@ -35,7 +35,8 @@ MOEFERRY_HD Outcome screen(const Block<Team>& b) {
   if (b.call.starts) post_retired(b, b.number - 1 - b.call.overlap);
   const auto missing = [&](int q) {
     if (q == b.rank() || b.peer(q).masked) return -1;
-    if (has_left_without_me(b, q)) {
+    // Or it has skipped this number, after the failure of a call that is still unfinished here.
+    if ((!b.call.starts || b.call.overlap == 0) && has_left_without_me(b, q)) {
       b.peer(q).masked = b.local().masked[q] = 1;
       return -1;
     }

@@ -3,7 +3,7 @@ target_link_libraries(failure_support PUBLIC moeferry_verify GTest::gtest GTest:
 
 add_executable(failure_test
   calls_test.cpp chaos_test.cpp cleanup_test.cpp close_test.cpp construction_test.cpp faults_test.cpp
-  real_nccl_test.cpp shrink_test.cpp)
+  real_nccl_test.cpp recovery_test.cpp shrink_test.cpp)
 target_link_libraries(failure_test PRIVATE failure_support)
 
 # It has NCCL's name, so it needs a program of its own.
@@ -15,6 +15,8 @@ target_compile_definitions(nccl_test PRIVATE STAND_IN_NCCL_PATH="$<TARGET_FILE:s
 
 foreach(target failure_support failure_test stand_in_nccl nccl_test)
   moeferry_warnings(${target})
+  # These tests mostly wait, so optimising them would only slow the build.
+  target_compile_options(${target} PRIVATE -O0)
 endforeach()
 
 add_test(NAME failure COMMAND failure_test)

@@ -49,6 +49,8 @@ class FakeDevice : public Backend {
     journal_->add("drained");
   }
   void run(Call&, int, Stream) override {}
+  void follow(Stream /*stream*/) override {}
+  Stream own_stream() const noexcept override { return nullptr; }
   bool capturing(Stream) override { return false; }
   int max_sms() const noexcept override { return 1; }
   std::int64_t workspace_bytes() const noexcept override { return 0; }
