@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "core/text.hpp"
+#include "cpu/bfloat16_sums.hpp"
 #include "cpu/numbers.hpp"
 #include "cpu/streaming.hpp"
 #include "moeferry/error.hpp"
@@ -75,6 +76,8 @@ void add_plain(float* __restrict sums, const std::byte* __restrict from, int cou
 template <class Number>
 void sum_row(std::span<const Term> terms, Range columns, const SumFormat& format, std::byte* to,
              bool streams) {
+  if constexpr (std::is_same_v<Number, BFloat16>)
+    columns = sum_bfloat16_blocks(terms, columns, format, to, streams);
   for (int first = columns.begin; first < columns.end; first += kWireBlock) {
     const int count = smaller(kWireBlock, columns.end - first);
     const std::size_t plain_offset = first * sizeof(typename Number::Bits);
