@@ -74,10 +74,17 @@ nb::object BoundExchange::combine_buffer(const Framework& framework, nb::handle 
     throw InvalidArgument("got.x is not in this exchange's arena; dispatch with zero_copy=True",
                           {core_->rank()});
   }
-  return lend(framework, waiting([&] {
-                return core_->combine_buffer(dispatched, static_cast<DType>(dtype), hidden,
-                                             reinterpret_cast<Stream>(stream));
-              }));
+  const Array buffer = waiting([&] {
+    return core_->combine_buffer(dispatched, static_cast<DType>(dtype), hidden,
+                                 reinterpret_cast<Stream>(stream));
+  });
+  combine_buffer_cols_[buffer.data] = buffer.cols;
+  return lend(framework, buffer);
+}
+
+bool BoundExchange::is_combine_buffer(const Matrix& matrix) const {
+  const auto found = combine_buffer_cols_.find(matrix.data);
+  return found != combine_buffer_cols_.end() && found->second == matrix.cols;
 }
 
 void BoundExchange::copy_mask(const Framework& framework, nb::handle out, std::uintptr_t stream) {

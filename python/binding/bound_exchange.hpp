@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <exception>
+#include <map>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -67,6 +68,8 @@ class BoundExchange {
   /// Keeps the arrays of a split call until it has been finished, by finish() or by later calls.
   void remember(Ticket ticket, CallArrays& arrays);
   nb::object lend(const Framework& framework, const Array& array);
+  /// Whether `matrix` is all of a combine buffer, as it was last asked for.
+  bool is_combine_buffer(const Matrix& matrix) const;
   /// Whether `matrix` starts where a lent view does. Restores the address of an empty one.
   bool is_lent(const Framework& framework, nb::handle array, Matrix& matrix) const;
 
@@ -76,6 +79,7 @@ class BoundExchange {
   std::shared_ptr<BlockPool> pool_;
   std::deque<std::pair<Ticket, std::vector<nb::object>>> unfinished_;
   std::vector<const void*> lent_;  ///< Oldest first.
+  std::map<const void*, std::int64_t> combine_buffer_cols_;
 };
 
 }  // namespace moeferry::python

@@ -144,7 +144,7 @@ nb::object BoundExchange::combine(const Framework& framework, nb::handle x, nb::
     read_combine_options(options, args);
     const bool lent = is_lent(framework, x, args.x);
     const nb::handle zero_copy = options[5];
-    args.zero_copy = zero_copy.is_none() ? lent && !args.fp8_wire && args.x.row_stride == args.x.cols
+    args.zero_copy = zero_copy.is_none() ? lent && !args.fp8_wire && is_combine_buffer(args.x)
                                          : to_bool("zero_copy", zero_copy);
     if (out.is_none()) {
       const std::int64_t tokens = routing.shape.tokens;

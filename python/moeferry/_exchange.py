@@ -117,7 +117,7 @@ class Exchange(Lifecycle):
             topk_weights: With "at_home": float32 [tokens, top_k], in place of those given to ``dispatch``.
             reduction: "per_rank" sums a token's rows on each rank first; "at_home" sends all and rounds once.
             fp8_wire: Sends rows as FP8, with a scale for each 64 channels. Lossy.
-            zero_copy: Peers read ``x`` in place. None: if it is a ``combine_buffer`` or zero-copy ``got.x``.
+            zero_copy: Peers read ``x`` in place. None: if it is a ``combine_buffer``.
             num_sms: The SMs, or CPU threads, that the call may occupy. 0 takes the exchange's.
             stream: A ``torch.cuda.Stream``.
         """
@@ -214,7 +214,7 @@ class Exchange(Lifecycle):
         self._native.barrier(self._stream_address(stream))
 
     def set_masked(self, rank: int | None, masked: bool = True, *, stream: Any = None) -> None:
-        """With ``maskable``: leaves ``rank`` (None: all) out of later split calls, or takes it back."""
+        """With ``maskable``: leaves ``rank`` (None: all) out of later calls, or takes it back."""
         self._native.set_masked(-1 if rank is None else rank, bool(masked), self._stream_address(stream))
 
     def copy_mask(self, out: Array, *, stream: Any = None) -> Array:

@@ -149,3 +149,24 @@ def test_interpreter_exit_closes_open_exchanges():
     """
     result = run_python("-c", textwrap.dedent(script))
     assert (result.stdout, result.stderr) == ("finalized\n", "")
+
+
+def test_an_exchange_outlives_its_process_group(tmp_path):
+    script = f"""
+        import sys
+        import torch
+        import torch.distributed as dist
+        import moeferry
+
+        store = "file://{tmp_path}/store"
+        dist.init_process_group("gloo", init_method=store, rank=int(sys.argv[1]), world_size=2)
+        ep = moeferry.Exchange(dist.group.WORLD, **{SIZES}, timeout=60)
+        dist.destroy_process_group()
+        x = torch.rand(6, 8)
+        got = ep.dispatch(x, torch.arange(6)[:, None])
+        assert torch.equal(ep.combine(got.x, got), x)
+        ep.close()
+        print("closed")
+    """
+    results = each(lambda rank: run_python("-c", textwrap.dedent(script), rank), [0, 1])
+    assert [result.stdout.split()[-1] for result in results] == ["closed", "closed"]

@@ -148,7 +148,9 @@ def test_zero_copy(device, only):
 
         second = ep.dispatch(-batch.x, batch.ids, batch.weights, layout="rank", zero_copy=True)
         second.x.mul_(second.topk_weights.sum(1, keepdim=True))
-        same(ep.combine(second.x, second, zero_copy=said), -batch.combined())
+        # Nothing guards got.x against the caller's next write, so it is read in place only when all ask.
+        same(ep.combine(second.x, second, zero_copy=said and False), -batch.combined())
+        same(ep.combine(second.x, second, zero_copy=True), -batch.combined())
 
         with pytest.raises(moeferry.InvalidArgument, match="zero_copy=True"):
             ep.combine_buffer(ep.dispatch(*batch.arguments))

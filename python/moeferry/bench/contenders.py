@@ -79,7 +79,7 @@ class Native(Contender):
 class Elastic(Contender):
     """DeepEP's V2 API, from DeepEP itself or from moeferry's adapter."""
 
-    def __init__(self, module: Any, group: Any, settings: Settings) -> None:
+    def __init__(self, module: Any, group: Any, settings: Settings, **extras: Any) -> None:
         self._settings = settings
         self._buffer = (getattr(module, "ElasticBuffer", None) or module.EPBuffer)(
             group,
@@ -89,6 +89,7 @@ class Elastic(Contender):
             num_cpu_timeout_secs=round(settings.timeout),
             num_gpu_timeout_secs=round(settings.timeout),
             explicitly_destroy=True,
+            **extras,
         )
 
     def dispatch(self, work: Workload, layout: str, host_wait: bool) -> Received:

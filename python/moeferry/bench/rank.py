@@ -55,7 +55,7 @@ class Rank:
         if library == "moeferry":
             return Native(self._settings, self._device)
         if library == "moeferry.deep_ep":
-            return Elastic(moeferry.deep_ep, dist.group.WORLD, self._settings)
+            return Elastic(moeferry.deep_ep, dist.group.WORLD, self._settings, device=self._device)
         if library == "torch":
             return AllToAll(self._nccl_group if self._device.type == "cuda" else None, self._settings)
         module = import_real_deep_ep()
