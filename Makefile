@@ -7,7 +7,7 @@ CONFIGURE = cmake -S . -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
 PYTEST = PYTHONPATH=$(CURDIR)/build/dev/python:$(CURDIR)/packages/deep_ep $(PYTHON) -m pytest -q
 VENV = $(if $(filter $(CURDIR)/.venv/%,$(PYTHON)),.venv/ready)
 
-.PHONY: demo configure build test test-gpu sanitize lint clean
+.PHONY: demo configure build test test-gpu memcheck sanitize lint clean
 
 demo:
 	scripts/install-packages build
@@ -38,6 +38,10 @@ test-gpu: build
 	build/dev/bin/moeferry_conformance --gtest_filter='Cuda*'
 	build/dev/bin/failure_test --gtest_filter='*Gpu*'
 	$(PYTEST) -m cuda
+
+memcheck: build
+	MOEFERRY_TEST_EXACT_BUFFERS=1 MOEFERRY_TIMEOUT=30 compute-sanitizer --target-processes all --error-exitcode 1 \
+	  build/dev/bin/moeferry_conformance --gtest_filter='Cuda*.Memcheck*'
 
 sanitize: sanitize-address sanitize-thread
 

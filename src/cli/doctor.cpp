@@ -1,8 +1,8 @@
 #include <climits>
 #include <memory>
 
+#include "cli/doctor_options.hpp"
 #include "doctor/base/format.hpp"
-#include "doctor/command_line.hpp"
 #include "doctor/node/check.hpp"
 
 namespace moeferry::cli {

@@ -1,6 +1,6 @@
 #include <memory>
 
-#include "doctor/command_line.hpp"
+#include "cli/doctor_options.hpp"
 
 namespace moeferry::cli {
 
