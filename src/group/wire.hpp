@@ -23,7 +23,7 @@ std::optional<T> from_bytes(std::string_view bytes) {
   static_assert(std::is_trivially_copyable_v<T>);
   if (bytes.size() != sizeof(T)) return std::nullopt;
   T value;
-  std::memcpy(&value, bytes.data(), sizeof(T));
+  bytes.copy(reinterpret_cast<char*>(&value), sizeof(T));
   return value;
 }
 

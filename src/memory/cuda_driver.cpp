@@ -49,8 +49,11 @@ void CudaDriver::check(CUresult status, const char* doing) const {
 bool OnDevice::has_context(int device) noexcept {
   unsigned flags = 0;
   int active = 0;
-  // The runtime has answered, so the driver is there.
-  return CudaDriver::get().context_state(device, &flags, &active) != CUDA_SUCCESS || active != 0;
+  try {
+    return CudaDriver::get().context_state(device, &flags, &active) != CUDA_SUCCESS || active != 0;
+  } catch (const std::exception&) {
+    return true;
+  }
 }
 
 void log_cuda(cudaError_t status, const char* doing) noexcept {
