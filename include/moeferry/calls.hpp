@@ -35,6 +35,9 @@ struct RoutingShape {
   std::int64_t capacity = 0;    ///< As resolved for the call; 0 if outputs were sized exactly.
   std::int64_t received = 0;    ///< Received tokens: exact after a host wait, else an upper bound.
   std::int64_t rows = 0;        ///< Rows of the output in `layout`, padding and spare capacity included.
+  std::int32_t nodes = 1;
+  std::int32_t carried = 0;      ///< Across nodes: the sources whose carrier this rank is, itself included.
+  std::int32_t host_waited = 0;  ///< Across nodes: so later calls on this routing wait for their counts too.
 };
 
 /// Where the public arrays lie in a Handle, in 4-byte words from the start of `sent` or `received`.

@@ -11,11 +11,12 @@
 #include "moeferry/calls.hpp"
 #include "moeferry/error.hpp"
 #include "moeferry/group.hpp"
+#include "moeferry/topology.hpp"
 #include "moeferry/types.hpp"
 
 namespace moeferry {
 
-/// All ranks pass the same values, except for `device.index`, `timeout`, `num_sms` and `interrupted`.
+/// All ranks pass the same values, except for `device.index`, `node`, `timeout`, `num_sms` and `interrupted`.
 struct Options {
   Device device;
   int num_experts = 0;  ///< The default of each call; may be 0 if every call names its own.
@@ -38,8 +39,14 @@ struct Options {
   /// Rows of each zero-copy slot. 0 means `ranks * max_tokens`, the worst case of the rank layout.
   std::int64_t zero_copy_rows = 0;
 
-  /// Lets ranks be masked. A split call then masks a silent or dead one instead of failing.
+  /// Lets ranks be masked. A split call then masks a silent or dead one instead of failing. One node only.
   bool maskable = false;
+
+  /// Anything but kAuto is a demand, and construction fails where it cannot be met: kMemory for every pair of
+  /// ranks, the others between machines with peer memory inside each. kAuto takes MOEFERRY_TRANSPORT.
+  Transport transport = Transport::kAuto;
+  /// Names this rank's machine. Empty takes MOEFERRY_NODE_ID, else it is detected.
+  std::string node;
 
   /// The longest wait for a peer. 0 takes MOEFERRY_TIMEOUT (seconds), else 30 minutes.
   std::chrono::duration<double> timeout{0};
@@ -55,6 +62,8 @@ struct Stats {
   std::vector<std::uint64_t> tokens_per_expert;
   /// Time spent waiting for each rank to enter a call.
   std::vector<double> wait_seconds;
+  /// Sent to other nodes, with all metadata and padding, by calls that succeeded.
+  std::uint64_t network_bytes = 0;
 };
 
 /// Moves tokens to the experts of one group of ranks and back.
@@ -115,6 +124,7 @@ class Exchange {
   const std::vector<int>& original_ranks() const noexcept;
   /// As given, with the defaults resolved.
   const Options& options() const noexcept;
+  const Topology& topology() const noexcept;
   std::uint64_t id() const noexcept;
   std::int64_t arena_bytes() const noexcept;
   /// The global ids of a rank's experts, ascending. `num_experts` 0 takes the exchange's.
@@ -134,8 +144,9 @@ class Exchange {
 /// Aborts the communication of all before it finalizes or frees anything.
 void abort_all(std::span<Exchange* const> exchanges) noexcept;
 
-/// The bytes that an exchange of `ranks` ranks would map on each.
+/// The bytes that an exchange would take on each rank, with `ranks` ranks on one node or in any topology.
 std::int64_t arena_bytes_for(const Options& options, int ranks);
+std::int64_t arena_bytes_for(const Options& options, const Topology& topology);
 
 /// 0 if there is no driver, or the library was built without CUDA.
 int cuda_device_count() noexcept;

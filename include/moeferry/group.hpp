@@ -1,6 +1,8 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <span>
@@ -8,8 +10,26 @@
 
 namespace moeferry {
 
-/// The ranks that make exchanges together. It is used only while an exchange is being constructed.
-/// Copies refer to the same group.
+/// Bytes to send to one rank of a group, or to receive from it.
+struct Transfer {
+  int peer;
+  /// Keep a copy for as long as the bytes may be touched.
+  std::shared_ptr<std::byte> data;
+  std::size_t bytes;
+};
+
+/// Waits at most this long, and says whether the transfers have ended. If the exchange fails, it is destroyed
+/// before they have, and must then not block.
+using PendingTransfers = std::function<bool(std::chrono::duration<double> limit)>;
+
+/// Starts transfers between CPU ranks of different nodes, and waits for none. Both sides name the same size,
+/// which is never 0. Within a `channel`, which stands for one exchange, transfers between two ranks pair up
+/// in the order in which they were started. It and its result are called on the thread that calls the
+/// exchange; an exception from either ends the exchange.
+using Network = std::function<PendingTransfers(std::uint64_t channel, std::span<const Transfer> sends,
+                                               std::span<const Transfer> receives)>;
+
+/// The ranks that make exchanges together. Copies refer to the same group.
 class Group {
  public:
   /// Writes every rank's `mine`, in rank order, to `all`. Every rank passes the same size.
@@ -23,6 +43,9 @@ class Group {
 
   int rank() const noexcept;
   int size() const noexcept;
+
+  /// Lets later exchanges on the CPU span nodes. They keep a copy of `network`.
+  void set_network(Network network);
 
   /// Aborts every open exchange that this rank made from the group, as abort_all() does, and any that
   /// it is constructing.

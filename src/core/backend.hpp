@@ -8,17 +8,21 @@
 #include <vector>
 
 #include "core/arena_layout.hpp"
+#include "core/hop.hpp"
 #include "core/placement.hpp"
 #include "moeferry/calls.hpp"
+#include "moeferry/topology.hpp"
 
 namespace moeferry {
 
 struct Call;
 struct Monitor;
 struct Counters;
+struct Private;
 
-/// Every rank's arena, zeroed and mapped into this process.
+/// The arenas of this rank's node, zeroed and mapped into this process.
 struct Arenas {
+  /// By rank; null for the ranks of other nodes. On a GPU they lie at a constant distance for each rank.
   std::vector<std::byte*> base;
   /// Keeps the mappings alive, also after their owners have gone.
   std::shared_ptr<void> mappings;
@@ -31,6 +35,7 @@ struct BackendSetup {
   Device device;
   Arenas arenas;
   ArenaLayout layout;
+  Topology topology;
   PlacementTable placement;
   std::chrono::duration<double> timeout;
   bool maskable;
@@ -68,6 +73,11 @@ class Backend {
   virtual Monitor& monitor() noexcept = 0;
   virtual void read_counters(Counters& out) = 0;
   virtual const Arenas& arenas() const noexcept = 0;
+  /// In the workers' memory. On a GPU it keeps the monitor and the arenas alive too.
+  virtual std::shared_ptr<Private> private_state() const = 0;
+
+  /// Across nodes: set once, before the first call.
+  std::shared_ptr<Hop> hop;
 };
 
 }  // namespace moeferry

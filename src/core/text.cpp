@@ -23,6 +23,8 @@ std::string text_of(Layout layout) {
 
 std::string text_of(DType dtype) { return name_of(dtype); }
 
+std::string text_of(Transport transport) { return name_of(transport); }
+
 std::string text_of(double value) {
   std::array<char, 32> digits{};
   std::snprintf(digits.data(), digits.size(), "%g", value);

@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "moeferry/topology.hpp"
 #include "moeferry/types.hpp"
 
 namespace moeferry {
@@ -13,6 +14,7 @@ namespace moeferry {
 std::string text_of(Device device);
 std::string text_of(Layout layout);
 std::string text_of(DType dtype);
+std::string text_of(Transport transport);
 /// Without trailing zeros.
 std::string text_of(double value);
 /// "rank 2" or "ranks 1, 3".

@@ -83,6 +83,7 @@ class CpuBackend final : public Backend {
   Monitor& monitor() noexcept override { return *monitor_; }
   void read_counters(Counters& out) override { out = private_->counters; }
   const Arenas& arenas() const noexcept override { return setup_.arenas; }
+  std::shared_ptr<Private> private_state() const override { return private_; }
 
  private:
   int ranks() const { return static_cast<int>(setup_.arenas.base.size()); }

@@ -172,6 +172,7 @@ class CudaBackend final : public Backend {
   }
 
   const Arenas& arenas() const noexcept override { return setup_.arenas; }
+  std::shared_ptr<Private> private_state() const override { return {resources_, resources_->local}; }
 
  private:
   int attribute(cudaDeviceAttr which) const {

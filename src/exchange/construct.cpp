@@ -113,7 +113,8 @@ std::shared_ptr<Exchange::State> construct(std::unique_ptr<Mesh> mesh, const Ori
 
   mesh->together([&] {
     state->options = resolve(origin.options, state->size);
-    state->layout = layout_for(options, state->size);
+    state->topology = Topology(std::vector<int>(state->size));
+    state->layout = layout_for(options, state->topology);
     state->placement = PlacementTable(options.placement, state->size);
   });
   compare_scalars(*mesh, options);
@@ -126,6 +127,7 @@ std::shared_ptr<Exchange::State> construct(std::unique_ptr<Mesh> mesh, const Ori
                             .device = options.device,
                             .arenas = std::move(arenas),
                             .layout = state->layout,
+                            .topology = state->topology,
                             .placement = state->placement,
                             .timeout = options.timeout,
                             .maskable = options.maskable,

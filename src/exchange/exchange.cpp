@@ -103,6 +103,7 @@ int Exchange::rank() const noexcept { return state_->rank; }
 int Exchange::size() const noexcept { return state_->size; }
 const std::vector<int>& Exchange::original_ranks() const noexcept { return state_->original_ranks; }
 const Options& Exchange::options() const noexcept { return state_->options; }
+const Topology& Exchange::topology() const noexcept { return state_->topology; }
 std::uint64_t Exchange::id() const noexcept { return state_->id; }
 std::int64_t Exchange::arena_bytes() const noexcept { return state_->layout.bytes; }
 

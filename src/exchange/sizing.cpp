@@ -95,13 +95,11 @@ Options resolve(const Options& given, int ranks) {
   }
   options.timeout = resolve_timeout(options);
 
-  const std::int64_t bytes = layout_for(options, ranks).bytes;
-  require(bytes <= kMaxArenaBytes, "these options need an arena of at least ", bytes, " bytes; the limit is ",
-          kMaxArenaBytes);
   return options;
 }
 
-ArenaLayout layout_for(const Options& options, int ranks) {
+ArenaLayout layout_for(const Options& options, const Topology& topology) {
+  const int ranks = topology.ranks();
   const std::int64_t row = sizing_row_bytes(options);
   const std::int64_t fan_out = std::min(options.top_k, ranks);
   const auto record = static_cast<std::int64_t>(sizeof(Slot)) * options.top_k;
@@ -131,11 +129,19 @@ ArenaLayout layout_for(const Options& options, int ranks) {
     sizes.zero_copy_buffers = 2 * options.zero_copy_slots;
     sizes.zero_copy_buffer = product({round_up(options.zero_copy_rows, 4), row}) + 256;
   }
-  return {ranks, sizes};
+  const ArenaLayout layout(ranks, sizes);
+  require(layout.bytes <= kMaxArenaBytes, "these options need an arena of at least ", layout.bytes,
+          " bytes; the limit is ", kMaxArenaBytes);
+  return layout;
 }
 
 std::int64_t arena_bytes_for(const Options& options, int ranks) {
-  return layout_for(resolve(options, ranks), ranks).bytes;
+  require_within("the number of ranks", ranks, 1, kMaxRanks);
+  return arena_bytes_for(options, Topology(std::vector<int>(ranks)));
+}
+
+std::int64_t arena_bytes_for(const Options& options, const Topology& topology) {
+  return layout_for(resolve(options, topology.ranks()), topology).bytes;
 }
 
 }  // namespace moeferry

@@ -12,6 +12,6 @@ Options resolve(const Options& options, int ranks);
 std::chrono::duration<double> resolve_timeout(const Options& options);
 
 /// Takes resolved options.
-ArenaLayout layout_for(const Options& options, int ranks);
+ArenaLayout layout_for(const Options& options, const Topology& topology);
 
 }  // namespace moeferry

@@ -18,6 +18,7 @@ struct Exchange::State {
   int size = 0;
   std::vector<int> original_ranks;
   Options options;
+  Topology topology;
   std::uint64_t id = 0;
   ArenaLayout layout;
   PlacementTable placement;

@@ -42,4 +42,6 @@ std::vector<Group> Group::threads(int size) {
 int Group::rank() const noexcept { return state_->rank; }
 int Group::size() const noexcept { return state_->size; }
 
+void Group::set_network(Network network) { state_->network = std::move(network); }
+
 }  // namespace moeferry

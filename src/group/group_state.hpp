@@ -27,6 +27,7 @@ struct Group::State {
   /// Exactly one of these two is set.
   AllGather all_gather;
   std::shared_ptr<ThreadHub> hub;
+  Network network;
 
   std::shared_ptr<Roster> roster = std::make_shared<Roster>();
 };

@@ -41,6 +41,13 @@ struct Monitor {
   std::int32_t rows;
   std::int32_t most_tokens;
   std::int32_t counts[kMaxExperts];
+
+  // Across nodes a rank also waits inside the hop, so its watcher keeps the deadline, from these words.
+  Word entered;   ///< The number of the last call to begin.
+  Word left;      ///< Of the last call to end, well or not. A call is under way while this is behind.
+  Word progress;  ///< Changes with every leg of a call.
+  /// Counts the failed calls in which a rank had queued parcels before the verdict; see Hop::restart().
+  Word stranded;
 };
 
 struct Counters {

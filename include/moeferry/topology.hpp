@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace moeferry {
+
+/// What carries rows between two ranks.
+enum class Transport : std::int32_t {
+  kAuto,    ///< Only as a demand: peer memory where it works, else kNccl on GPUs and kHost on CPUs.
+  kMemory,  ///< The ranks map each other's memory.
+  kNccl,    ///< NCCL's send and receive.
+  kGin,     ///< Kernels write to the network themselves, through NCCL's device API.
+  kHost,    ///< The group's Network, such as Gloo or MPI.
+};
+
+/// "auto", "memory", "nccl", "gin" or "host".
+const char* name_of(Transport transport) noexcept;
+
+/// Which ranks share a *node*: a set of ranks that all map each other's memory. GPUs of one machine that
+/// cannot do so count as separate nodes.
+class Topology {
+ public:
+  Topology() = default;
+  /// Ranks with equal `labels` share a node. Nodes are numbered in the order of their lowest ranks.
+  explicit Topology(const std::vector<int>& labels, Transport network = Transport::kAuto);
+
+  int ranks() const noexcept { return static_cast<int>(node_of_.size()); }
+  int nodes() const noexcept { return static_cast<int>(members_.size()); }
+  int node_of(int rank) const { return node_of_.at(rank); }
+  /// Ascending.
+  const std::vector<int>& ranks_of(int node) const { return members_.at(node); }
+  /// A rank's place among those of its node.
+  int rail_of(int rank) const { return rail_of_.at(rank); }
+  /// The rank through which the tokens of `source` enter and leave `node`: the one on the same rail, counted
+  /// round if the node is smaller. In its own node that is `source` itself.
+  int carrier(int source, int node) const;
+
+  /// What joins the nodes; kMemory if there is only one.
+  Transport network() const noexcept { return network_; }
+  Transport path(int from, int to) const;
+
+ private:
+  std::vector<int> node_of_;
+  std::vector<int> rail_of_;
+  std::vector<std::vector<int>> members_;
+  Transport network_ = Transport::kMemory;
+};
+
+}  // namespace moeferry
