@@ -19,8 +19,8 @@ bool memory_checker_wants_exact_buffers() {
 
 Rank::Rank(Seat seat) : seat_(std::move(seat)) {
   const int devices = on_gpu() ? std::max(1, cuda_device_count()) : 1;
-  neighbours_ = (size() + devices - 1) / devices;
-  queue_ = make_queue({seat_.device, index() % devices});
+  neighbours_ = seat_.gpu >= 0 ? seat_.neighbours : (size() + devices - 1) / devices;
+  queue_ = make_queue({seat_.device, seat_.gpu >= 0 ? seat_.gpu : index() % devices});
   const bool may_allocate_freely = !on_gpu() || seat_.own_process || size() == 1;
   buffers_ = std::make_unique<Buffers>(*queue_, may_allocate_freely && memory_checker_wants_exact_buffers());
   meet();

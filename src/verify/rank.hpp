@@ -19,6 +19,8 @@ struct Seat {
   bool own_process;
   /// Returns once every rank has called it. Throws Cancelled if a rank has failed.
   std::function<void()> meet;
+  int gpu = -1;        ///< -1: the ranks take this process's GPUs in turn.
+  int neighbours = 0;  ///< With `gpu`: the ranks that share it, this one included.
 };
 
 /// Thrown in the ranks that were waiting for one that failed.
