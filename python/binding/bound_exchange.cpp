@@ -5,22 +5,13 @@
 namespace moeferry::python {
 
 std::unique_ptr<BoundExchange> BoundExchange::open(const Group& group, Options options) {
-  auto interruption = std::make_shared<std::exception_ptr>();
-  const auto main_thread =
-      nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
-  options.interrupted = [interruption, main_thread] {
-    // Python runs signal handlers only there, so other threads need not fight for the GIL.
-    if (PyThread_get_thread_ident() != main_thread) return false;
-    const nb::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() == 0) return false;
-    *interruption = std::make_exception_ptr(nb::python_error());
-    return true;
-  };
-  return std::make_unique<BoundExchange>(waiting(interruption, [&] { return Exchange(group, options); }),
+  auto interruption = std::make_shared<Interruption>();
+  options.interrupted = [interruption] { return interruption->poll(); };
+  return std::make_unique<BoundExchange>(interruption->during([&] { return Exchange(group, options); }),
                                          interruption);
 }
 
-BoundExchange::BoundExchange(Exchange exchange, Interruption interruption)
+BoundExchange::BoundExchange(Exchange exchange, std::shared_ptr<Interruption> interruption)
     : core_(std::move(exchange)),
       device_(core_->options().device),
       interruption_(std::move(interruption)),

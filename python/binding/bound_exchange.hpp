@@ -1,7 +1,6 @@
 #pragma once
 
 #include <deque>
-#include <exception>
 #include <map>
 #include <memory>
 #include <optional>
@@ -9,6 +8,7 @@
 #include <vector>
 
 #include "call_arrays.hpp"
+#include "interruption.hpp"
 #include "moeferry/exchange.hpp"
 
 namespace moeferry::python {
@@ -16,31 +16,17 @@ namespace moeferry::python {
 /// An Exchange, and what Python adds to it. Its own members are guarded by the GIL.
 class BoundExchange {
  public:
-  /// What a signal handler raised during a wait, until the interrupted call raises it.
-  using Interruption = std::shared_ptr<std::exception_ptr>;
-
   static std::unique_ptr<BoundExchange> open(const Group& group, Options options);
-  BoundExchange(Exchange exchange, Interruption interruption);
+  BoundExchange(Exchange exchange, std::shared_ptr<Interruption> interruption);
   BoundExchange(const BoundExchange&) = delete;
   BoundExchange& operator=(const BoundExchange&) = delete;
   ~BoundExchange();
 
   Exchange& core() { return *core_; }
 
-  /// Runs `work` without the GIL. If Ctrl-C made it fail, the handler's exception takes the error's place.
-  template <typename Work>
-  static auto waiting(const Interruption& interruption, Work&& work) {
-    try {
-      const nb::gil_scoped_release released;
-      return std::forward<Work>(work)();
-    } catch (const Error&) {
-      if (*interruption) std::rethrow_exception(std::exchange(*interruption, nullptr));
-      throw;
-    }
-  }
   template <typename Work>
   auto waiting(Work&& work) {
-    return waiting(interruption_, std::forward<Work>(work));
+    return interruption_->during(std::forward<Work>(work));
   }
 
   // The tuples of options are those that moeferry._exchange builds.
@@ -75,7 +61,7 @@ class BoundExchange {
 
   std::optional<Exchange> core_;
   Device device_;
-  Interruption interruption_;
+  std::shared_ptr<Interruption> interruption_;
   std::shared_ptr<BlockPool> pool_;
   std::deque<std::pair<Ticket, std::vector<nb::object>>> unfinished_;
   std::vector<const void*> lent_;  ///< Oldest first.

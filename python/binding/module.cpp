@@ -1,12 +1,14 @@
 // The module moeferry._native. Its types are described in _native.pyi.
 
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
 
 #include "bound_exchange.hpp"
+#include "group.hpp"
 #include "moeferry/nccl.hpp"
 
 namespace moeferry::python {
@@ -26,30 +28,6 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
-Group::AllGather wrap_all_gather(std::function<nb::bytes(nb::bytes)> all_gather) {
-  return [all_gather = std::move(all_gather)](std::span<const std::byte> mine, std::span<std::byte> all) {
-    const nb::gil_scoped_acquire gil;
-    const nb::bytes gathered = all_gather(nb::bytes(mine.data(), mine.size()));
-    if (gathered.size() != all.size()) {
-      throw InvalidArgument(
-          text("all_gather returned ", gathered.size(), " bytes in all; it must return ", all.size()));
-    }
-    std::memcpy(all.data(), gathered.data(), all.size());
-  };
-}
-
-void bind_group(nb::module_& module) {
-  nb::class_<Group>(module, "Group")
-      .def("__init__",
-           [](Group* self, int rank, int size, std::function<nb::bytes(nb::bytes)> all_gather) {
-             new (self) Group(rank, size, wrap_all_gather(std::move(all_gather)));
-           })
-      .def_static("threads", &Group::threads)
-      .def_prop_ro("rank", &Group::rank)
-      .def_prop_ro("size", &Group::size)
-      .def("abort", &Group::abort, nb::call_guard<nb::gil_scoped_release>());
-}
-
 void bind_options(nb::module_& module) {
   nb::class_<Options>(module, "Options")
       .def(nb::init<>())
@@ -65,6 +43,10 @@ void bind_options(nb::module_& module) {
       .def_prop_rw(
           "timeout", [](const Options& self) { return self.timeout.count(); },
           [](Options& self, double seconds) { self.timeout = Seconds(seconds); })
+      .def_prop_rw(
+          "transport", [](const Options& self) { return name_of(self.transport); },
+          [](Options& self, nb::handle name) { self.transport = to_transport("transport", name); })
+      .def_rw("node", &Options::node)
       .def_rw("num_experts", &Options::num_experts)
       .def_rw("placement", &Options::placement)
       .def_rw("hidden", &Options::hidden)
@@ -116,7 +98,8 @@ void bind_exchange(nb::module_& module) {
       .def("stats",
            [](Self& self) {
              const Stats stats = self.waiting([&] { return self.core().stats(); });
-             return nb::make_tuple(stats.calls, stats.tokens_per_expert, stats.wait_seconds);
+             return nb::make_tuple(stats.calls, stats.tokens_per_expert, stats.wait_seconds,
+                                   stats.network_bytes);
            })
       .def("close",
            [](Self& self) {
@@ -137,6 +120,7 @@ void bind_exchange(nb::module_& module) {
       .def_prop_ro("size", [](Self& self) { return self.core().size(); })
       .def_prop_ro("original_ranks", [](Self& self) { return self.core().original_ranks(); })
       .def_prop_ro("options", [](Self& self) { return self.core().options(); })
+      .def_prop_ro("topology", [](Self& self) { return self.core().topology(); })
       .def_prop_ro("id", [](Self& self) { return self.core().id(); })
       .def_prop_ro("arena_bytes", [](Self& self) { return self.core().arena_bytes(); });
 }
@@ -176,7 +160,8 @@ void bind_module(nb::module_& module) {
           nb::arg("empty_quickly").none(), nb::arg("dtypes"), nb::arg("device"), nb::arg("recycle"));
   module.def("offsets_of", &offsets_by_name);
   module.def("abort_all", &abort_exchanges);
-  module.def("arena_bytes_for", &arena_bytes_for);
+  module.def("arena_bytes_for", nb::overload_cast<const Options&, int>(&arena_bytes_for));
+  module.def("arena_bytes_for", nb::overload_cast<const Options&, const Topology&>(&arena_bytes_for));
   module.def("finalize_communicators", &finalize_addresses, nb::call_guard<nb::gil_scoped_release>());
   module.def("cuda_device_count", &cuda_device_count, "0 without a driver, or if built without CUDA.");
   module.def("built_with_cuda", &built_with_cuda);

@@ -33,8 +33,12 @@ Layout to_layout(nb::handle value, Layout fallback) {
   return static_cast<Layout>(to_choice("layout", value, {"expert", "rank", "slab"}));
 }
 
+Transport to_transport(const char* name, nb::handle value) {
+  return static_cast<Transport>(to_choice(name, value, {"auto", "memory", "nccl", "gin", "host"}));
+}
+
 RoutingShape to_shape(nb::handle fields) {
-  constexpr std::size_t kFields = 13;
+  constexpr std::size_t kFields = 16;
   if (!nb::isinstance<nb::tuple>(fields) || nb::len(fields) != kFields) {
     refuse_value("the handle's shape", fields, "a RoutingShape");
   }
@@ -60,13 +64,17 @@ RoutingShape to_shape(nb::handle fields) {
   read(shape.capacity, "shape.capacity", kMaxRows);
   read(shape.received, "shape.received", kMaxRows);
   read(shape.rows, "shape.rows", kMaxRows);
+  read(shape.nodes, "shape.nodes", kMaxRanks);
+  read(shape.carried, "shape.carried", kMaxRanks);
+  read(shape.host_waited, "shape.host_waited", 1);
   return shape;
 }
 
 nb::tuple from_shape(const RoutingShape& shape) {
   return nb::make_tuple(shape.exchange_id, static_cast<int>(shape.layout), shape.ranks, shape.num_experts,
                         shape.local_experts, shape.top_k, shape.alignment, shape.has_weights, shape.tokens,
-                        shape.max_tokens, shape.capacity, shape.received, shape.rows);
+                        shape.max_tokens, shape.capacity, shape.received, shape.rows, shape.nodes,
+                        shape.carried, shape.host_waited);
 }
 
 }  // namespace moeferry::python

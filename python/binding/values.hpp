@@ -12,6 +12,7 @@
 #include "core/text.hpp"
 #include "moeferry/calls.hpp"
 #include "moeferry/error.hpp"
+#include "moeferry/topology.hpp"
 
 namespace moeferry::python {
 
@@ -34,6 +35,7 @@ bool to_bool(const char* name, nb::handle value);
 /// The position of the string `value` in `choices`.
 int to_choice(const char* name, nb::handle value, std::initializer_list<const char*> choices);
 Layout to_layout(nb::handle value, Layout fallback);
+Transport to_transport(const char* name, nb::handle value);
 
 /// A RoutingShape crosses as a tuple of its fields, in order.
 RoutingShape to_shape(nb::handle fields);

@@ -6,9 +6,12 @@ from moeferry._errors import Aborted, Error, InvalidArgument, Mismatch, PeerLost
 from moeferry._exchange import Exchange, Pending
 from moeferry._group import Group
 from moeferry._handle import Dispatched, Handle, RoutingShape
-from moeferry._lifecycle import Stats, abort_all, arena_bytes_for
+from moeferry._lifecycle import Stats, abort_all
 from moeferry._native import built_with_cuda, cuda_device_count, version
 from moeferry._nccl import finalize_communicators
+from moeferry._network import Network, Transfer
+from moeferry._options import arena_bytes_for
+from moeferry._topology import Topology
 
 if TYPE_CHECKING:
     from moeferry._torch.module import ExpertParallel as ExpertParallel
@@ -25,12 +28,15 @@ __all__ = [
     "Handle",
     "InvalidArgument",
     "Mismatch",
+    "Network",
     "PeerLost",
     "PeerTimeout",
     "Pending",
     "RoutingShape",
     "Stats",
     "SystemFailure",
+    "Topology",
+    "Transfer",
     "abort_all",
     "arena_bytes_for",
     "built_with_cuda",

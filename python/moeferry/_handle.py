@@ -30,17 +30,26 @@ class RoutingShape(NamedTuple):
     capacity: int  #: As resolved for the call; 0 if the outputs were sized exactly.
     received: int  #: Received tokens: exact after a host wait, else an upper bound.
     rows: int  #: Rows of the output, padding and spare capacity included.
+    nodes: int
+    carried: int  #: Across nodes: the ranks whose tokens enter this node through this rank, itself included.
+    host_waited: bool  #: Across nodes: the dispatch had a host wait, so later calls send exact sizes too.
 
 
 def decode_shape(fields: tuple[int, ...]) -> RoutingShape:
-    named: tuple[Any, ...] = (fields[0], LAYOUTS[fields[1]], *fields[2:7], fields[7] != 0, *fields[8:])
-    return RoutingShape(*named)
+    named: tuple[Any, ...] = (
+        LAYOUTS[fields[1]],
+        *fields[2:7],
+        fields[7] != 0,
+        *fields[8:15],
+        fields[15] != 0,
+    )
+    return RoutingShape(fields[0], *named)
 
 
 def encode_shape(shape: RoutingShape) -> tuple[int, ...]:
     if shape[1] not in LAYOUTS:
         raise InvalidArgument(f"shape.layout is {shape[1]!r}; it must be one of {LAYOUTS}")
-    return (shape[0], LAYOUTS.index(shape[1]), *shape[2:7], int(shape[7]), *shape[8:])
+    return (shape[0], LAYOUTS.index(shape[1]), *shape[2:7], int(shape[7]), *shape[8:15], int(shape[15]))
 
 
 def view_part(words: Array, fields: tuple[int, ...], name: str, size: tuple[int, ...], float32: Any) -> Array:

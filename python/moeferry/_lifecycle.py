@@ -15,7 +15,9 @@ from moeferry import _native
 from moeferry._arrays import Arrays, arrays_for
 from moeferry._errors import Error, InvalidArgument
 from moeferry._group import as_group
-from moeferry._names import Array, dtype_code, parse_device
+from moeferry._names import Array
+from moeferry._options import device_or_cpu, make_options
+from moeferry._topology import Topology, Transport
 
 SelfT = TypeVar("SelfT", bound="Lifecycle")
 ResultT = TypeVar("ResultT")
@@ -27,10 +29,10 @@ _serial_numbers = itertools.count()
 
 class Stats(NamedTuple):
     calls: int
-    tokens_per_expert: list[
-        int
-    ]  #: Rows received by each expert id, repeats aside; 0 for other ranks' experts.
+    #: Rows received by each expert id, repeats aside; 0 for other ranks' experts.
+    tokens_per_expert: list[int]
     wait_seconds: list[float]  #: Time spent waiting for each rank to enter a call.
+    network_bytes: int  #: Sent to other nodes, with all metadata and padding, by calls that succeeded.
 
 
 class Lifecycle:
@@ -54,8 +56,10 @@ class Lifecycle:
         zero_copy_rows: int = 0,
         maskable: bool = False,
         num_sms: int = 0,
+        transport: Transport = "auto",
+        node: str | int | None = None,
     ) -> None:
-        """Collective. All ranks pass the same values, except for the device's index, timeout and num_sms.
+        """Collective. Only the device's index, timeout, num_sms and node may differ between ranks.
 
         Args:
             group: A ``Group``, a ``torch.distributed`` process group, or an mpi4py communicator.
@@ -71,33 +75,39 @@ class Lifecycle:
                 have started. 0 reserves no room for them.
             zero_copy_rows: Rows of each such slot. 0: ranks * max_tokens, the rank layout's worst case.
             maskable: Allows ``set_masked``, and masks a silent rank in split calls instead of failing.
+                One node only.
             num_sms: The default budget of a call, in SMs or CPU threads. 0 picks one.
+            transport: Demands a path, in place of a fallback: "memory" for every pair of ranks, or "nccl",
+                "gin" or "host" between nodes. "auto": MOEFERRY_TRANSPORT, else whatever works.
+            node: Names this rank's machine. None: MOEFERRY_NODE_ID, else it is detected.
         """
-        native_group = as_group(group)._native
+        group = as_group(group)
         try:
-            options = _make_options(
+            options = make_options(
                 num_experts=num_experts,
                 hidden=hidden,
                 top_k=top_k,
                 max_tokens=max_tokens,
                 dtype=dtype,
                 device=device,
-                timeout=timeout or 0.0,
-                placement=[] if placement is None else placement,
+                timeout=timeout,
+                placement=placement,
                 arena_bytes=arena_bytes,
                 split_tokens=split_tokens,
                 zero_copy_slots=zero_copy_slots,
                 zero_copy_rows=zero_copy_rows,
-                maskable=bool(maskable),
+                maskable=maskable,
                 num_sms=num_sms,
+                transport=transport,
+                node=node,
             )
         except InvalidArgument as error:
             # The peers are in the rendezvous: join it with options that fail there too.
             with contextlib.suppress(Error):
-                _native.Exchange.open(native_group, _make_options(num_experts=-1))
-            error.ranks = [native_group.rank]
+                group._open(make_options(num_experts=-1, device=device_or_cpu(device)))
+            error.ranks = [group.rank]
             raise
-        self._adopt(_native.Exchange.open(native_group, options))
+        self._adopt(group._open(options))
 
     def _adopt(self, native: _native.Exchange) -> None:
         self._native = native
@@ -106,6 +116,8 @@ class Lifecycle:
         self.size: int = native.size
         #: For each rank, its rank in the group from which the first exchange was made. See ``shrink``.
         self.original_ranks: list[int] = native.original_ranks
+        #: Which ranks share a node, and what joins the nodes.
+        self.topology = Topology._of(native.topology)
         self.id: int = native.id
         self.device: str = f"cuda:{options.device_index}" if options.cuda else "cpu"
         self.num_experts: int = options.num_experts
@@ -118,7 +130,7 @@ class Lifecycle:
 
         # Compiled graphs are cached under this key, so it holds all that their shapes depend on.
         shapes = (self.rank, self.size, self.num_experts, len(self.local_experts), self.max_tokens)
-        self._key = f"{_native.version()}{shapes}{next(_serial_numbers)}"
+        self._key = f"{_native.version()}{shapes}{self.topology._node_of}{next(_serial_numbers)}"
         self._pid = os.getpid()
         self._by_type: dict[type, Arrays] = {}
         if sys.modules.get("torch") is not None:
@@ -216,25 +228,6 @@ class Lifecycle:
 
     def _stream_address(self, stream: Any) -> int:
         return self._on_stream(stream, self._current_stream)
-
-
-def _make_options(*, dtype: Any = "bfloat16", device: Any = "cpu", **values: Any) -> _native.Options:
-    options = _native.Options()
-    options.dtype = dtype_code(dtype)
-    options.cuda, options.device_index = parse_device(device)
-    for name, value in values.items():
-        try:
-            setattr(options, name, [int(rank) for rank in value] if name == "placement" else value)
-        except (TypeError, ValueError, AttributeError):
-            raise InvalidArgument(
-                f"{name} is {value!r}, which is of the wrong type or out of range"
-            ) from None
-    return options
-
-
-def arena_bytes_for(ranks: int, **options: Any) -> int:
-    """The bytes that ``Exchange(group, **options)`` would map on each of ``ranks`` ranks. Local."""
-    return _native.arena_bytes_for(_make_options(**options), ranks)
 
 
 def abort_all(exchanges: Iterable[Lifecycle] | None = None) -> None:

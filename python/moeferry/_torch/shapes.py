@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moeferry import _native
-from moeferry._handle import LAYOUTS, RoutingShape, decode_shape
+from moeferry._handle import RoutingShape, decode_shape, encode_shape
 from moeferry._torch import ops, ordering
 from moeferry._torch.ops import carry, exchange_of, largest_plan, nothing, shape_of
 
@@ -60,6 +60,7 @@ def _dispatch(
         unknown: Any = torch.library.get_ctx().new_dynamic_size
         shape = decode_shape(exchange._native.plan_shape(1, top_k, (layout, *sizes[:2], 1, 0, False)))
         shape = shape._replace(max_tokens=unknown(), capacity=unknown(), received=unknown())
+        shape = shape._replace(host_waited=shape.nodes > 1)
         slab_rows = shape.local_experts * shape.capacity
         shape = shape._replace(
             rows=shape.received if layout == "rank" else slab_rows if layout == "slab" else unknown()
@@ -71,13 +72,13 @@ def _dispatch(
         sent_words, received_words = offsets["sent_words"], offsets["received_words"]
 
     weighted, by_rank = topk_weights is not None, layout == "rank"
-    head = (LAYOUTS.index(shape.layout), *shape[2:7], int(weighted), x.shape[0])
+    shape = shape._replace(has_weights=weighted, tokens=x.shape[0])
     return [
         *_rows(x, scales, shape, layout, quantize, column_major_scales),
         topk_idx.new_empty(shape.rows, top_k) if by_rank else nothing(x),
         nothing(x).new_empty((shape.rows, top_k) if by_rank else (shape.rows,)) if weighted else nothing(x),
         torch.empty(shape.local_experts, dtype=torch.int64, device="cpu") if host_wait else nothing(x),
-        carry((*head, *shape[9:]), x.device),
+        carry(encode_shape(shape)[1:], x.device),
         x.new_empty(sent_words, dtype=torch.int32),
         x.new_empty(received_words, dtype=torch.int32),
         nothing(x),

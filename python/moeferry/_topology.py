@@ -1,0 +1,76 @@
+"""Which ranks share a node, and what joins the nodes."""
+
+import operator
+from collections.abc import Hashable, Iterable
+from typing import Literal, TypeAlias
+
+from moeferry import _native
+from moeferry._errors import InvalidArgument
+
+Transport: TypeAlias = Literal["auto", "memory", "nccl", "gin", "host"]
+
+
+class Topology:
+    """A node is a set of ranks that all map each other's memory. Nodes are numbered by their lowest ranks.
+
+    Args:
+        labels: One for each rank. Ranks with equal labels share a node.
+        network: What joins the nodes.
+    """
+
+    def __init__(self, labels: Iterable[Hashable], network: Transport = "auto") -> None:
+        numbers: dict[Hashable, int] = {}
+        self._node_of = [numbers.setdefault(label, len(numbers)) for label in labels]
+        if not numbers:
+            raise InvalidArgument("labels is empty; a topology needs at least one rank")
+        self._native = _native.Topology(self._node_of, network)
+        self.ranks: int = len(self._node_of)
+        self.nodes: int = len(numbers)
+        #: "memory" if there is only one node.
+        self.network: Transport = self._native.network
+
+    @classmethod
+    def _of(cls, native: _native.Topology) -> "Topology":
+        return cls(map(native.node_of, range(native.ranks)), native.network)
+
+    def node_of(self, rank: int) -> int:
+        return self._node_of[_index("rank", rank, self.ranks)]
+
+    def ranks_of(self, node: int) -> list[int]:
+        """Ascending."""
+        node = _index("node", node, self.nodes)
+        return [rank for rank, home in enumerate(self._node_of) if home == node]
+
+    def carrier(self, source: int, node: int) -> int:
+        """The rank through which the tokens of ``source`` enter and leave ``node``."""
+        return self._native.carrier(_index("source", source, self.ranks), _index("node", node, self.nodes))
+
+    def path(self, a: int, b: int) -> Transport:
+        """What carries rows between two ranks."""
+        return "memory" if self.node_of(a) == self.node_of(b) else self.network
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Topology):
+            return NotImplemented
+        return (self._node_of, self.network) == (other._node_of, other.network)
+
+    def __hash__(self) -> int:
+        return hash((*self._node_of, self.network))
+
+    def __reduce__(self) -> tuple[type["Topology"], tuple[list[int], Transport]]:
+        return Topology, (self._node_of, self.network)
+
+    def __repr__(self) -> str:
+        nodes = " | ".join(_spell(self.ranks_of(node)) for node in range(self.nodes))
+        return f"Topology(ranks {nodes}, network={self.network!r})"
+
+
+def _index(name: str, value: int, count: int) -> int:
+    if not hasattr(value, "__index__") or not 0 <= value < count:
+        raise InvalidArgument(f"{name} is {value!r}; it must be an integer from 0 to {count - 1}")
+    return operator.index(value)
+
+
+def _spell(ranks: list[int]) -> str:
+    consecutive = len(ranks) > 1 and ranks[-1] - ranks[0] == len(ranks) - 1
+    return f"{ranks[0]}-{ranks[-1]}" if consecutive else ",".join(map(str, ranks))
