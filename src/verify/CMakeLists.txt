@@ -1,6 +1,6 @@
 add_library(moeferry_verify STATIC EXCLUDE_FROM_ALL
-  buffers.cpp compare.cpp host_queue.cpp launch_processes.cpp launch_threads.cpp numbers.cpp rank.cpp
-  reference.cpp round_trip.cpp scenario.cpp)
+  buffers.cpp compare.cpp host_queue.cpp launch_outside.cpp launch_processes.cpp launch_threads.cpp nodes.cpp
+  numbers.cpp rank.cpp reference.cpp round_trip.cpp scenario.cpp)
 if(MOEFERRY_CUDA)
   target_sources(moeferry_verify PRIVATE cuda_queue.cpp)
 endif()

@@ -10,12 +10,30 @@
 namespace moeferry::verify {
 
 using RankBody = std::function<void(Rank&)>;
+/// Runs on each rank before its body, to give the seat a node or a network.
+using SeatChange = std::function<void(Seat&)>;
 
 /// Runs `body` on a seat. Returns what it threw, or nothing if it passed or was only cancelled.
-std::string run_seat(Seat seat, const RankBody& body);
+std::string run_seat(Seat seat, const RankBody& body, const SeatChange& change = {});
 
 /// Runs `body` on a thread for each rank, and returns a line for each rank that failed.
-std::string run_on_threads(int ranks, DeviceKind device, const RankBody& body);
+std::string run_on_threads(int ranks, DeviceKind device, const RankBody& body, const SeatChange& change = {});
+
+/// This process's place in a job that mpirun, srun or torchrun started.
+struct Launched {
+  int rank;
+  int size;
+  Group::AllGather all_gather;
+  /// For CPU ranks on several nodes.
+  Network network;
+};
+
+/// Collective. Runs `body` as one rank of `job`; the ranks of a machine take its GPUs in turn. Every rank
+/// returns a line for each rank that failed.
+std::string run_launched(const Launched& job, DeviceKind device, const RankBody& body,
+                         const SeatChange& change = {});
+/// Collective. Every rank's `mine`, in rank order.
+std::vector<std::string> gather_texts(const Launched& job, const std::string& mine);
 
 /// Ranks as processes, which are kept between jobs because CUDA takes a second to start. Each is this program
 /// run anew, since CUDA does not survive fork(); its main() must call serve_if_worker() first.

@@ -163,6 +163,7 @@ bool serve_if_worker(int argc, char** argv,
     std::istringstream(message->body) >> job >> rank >> ranks >> device;
     Seat seat{Group(rank, ranks, all_gather), static_cast<DeviceKind>(device), true,
               [] { all_gather({}, {}); }};
+    seat.all_gather = all_gather;
     send_message(kWorkerSocket, Kind::kDone, run_job(job, std::move(seat)));
   }
   return true;

@@ -35,9 +35,10 @@ class Meeting {
 
 }  // namespace
 
-std::string run_seat(Seat seat, const RankBody& body) {
+std::string run_seat(Seat seat, const RankBody& body, const SeatChange& change) {
   const int index = seat.group.rank();
   try {
+    if (change) change(seat);
     Rank rank(std::move(seat));
     body(rank);
     rank.quietly([] {});
@@ -49,7 +50,7 @@ std::string run_seat(Seat seat, const RankBody& body) {
   return {};
 }
 
-std::string run_on_threads(int ranks, DeviceKind device, const RankBody& body) {
+std::string run_on_threads(int ranks, DeviceKind device, const RankBody& body, const SeatChange& change) {
   const std::vector<Group> groups = Group::threads(ranks);
   Meeting meeting(ranks);
   std::vector<std::string> failures(ranks);
@@ -58,7 +59,7 @@ std::string run_on_threads(int ranks, DeviceKind device, const RankBody& body) {
     threads.reserve(ranks);
     for (int rank = 0; rank < ranks; ++rank) {
       threads.emplace_back([&, rank] {
-        failures[rank] = run_seat({groups[rank], device, false, [&] { meeting.meet(); }}, body);
+        failures[rank] = run_seat({groups[rank], device, false, [&] { meeting.meet(); }}, body, change);
         if (!failures[rank].empty()) meeting.cancel();
       });
     }

@@ -15,11 +15,29 @@ bool memory_checker_wants_exact_buffers() {
 #endif
 }
 
+Network counting(Network network, std::shared_ptr<std::vector<std::uint64_t>> sent_bytes) {
+  return [network = std::move(network), sent_bytes = std::move(sent_bytes)](
+             std::uint64_t channel, std::span<const Transfer> sends, std::span<const Transfer> receives) {
+    for (const Transfer& send : sends) sent_bytes->at(send.peer) += send.bytes;
+    return network(channel, sends, receives);
+  };
+}
+
+// Ranks of one GPU can share a communicator only if NCCL takes them for different hosts.
+void tell_nccl_of_separate_hosts(int rank) {
+  setenv("NCCL_HOSTID", ("rank-" + std::to_string(rank)).c_str(), 0);
+  setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+  setenv("NCCL_IB_DISABLE", "1", 0);
+}
+
 }  // namespace
 
-Rank::Rank(Seat seat) : seat_(std::move(seat)) {
+Rank::Rank(Seat seat)
+    : seat_(std::move(seat)), sent_bytes_(std::make_shared<std::vector<std::uint64_t>>(size())) {
+  if (seat_.network) seat_.group.set_network(counting(seat_.network, sent_bytes_));
   const int devices = on_gpu() ? std::max(1, cuda_device_count()) : 1;
   neighbours_ = seat_.gpu >= 0 ? seat_.neighbours : (size() + devices - 1) / devices;
+  if (time_sliced() && !seat_.node.empty()) tell_nccl_of_separate_hosts(index());
   queue_ = make_queue({seat_.device, seat_.gpu >= 0 ? seat_.gpu : index() % devices});
   const bool may_allocate_freely = !on_gpu() || seat_.own_process || size() == 1;
   buffers_ = std::make_unique<Buffers>(*queue_, may_allocate_freely && memory_checker_wants_exact_buffers());
@@ -40,11 +58,20 @@ void Rank::quietly(const std::function<void()>& work) {
   meet();
 }
 
-void Rank::with_exchange(Options options, const std::function<void(Exchange&)>& body) {
+Options Rank::seated(Options options) const {
   options.device = queue_->device();
-  if (std::getenv("MOEFERRY_TIMEOUT") == nullptr) options.timeout = on_gpu() ? kGpuTimeout : kCpuTimeout;
+  if (options.node.empty()) options.node = seat_.node;
+  if (std::getenv("MOEFERRY_TIMEOUT") == nullptr) {
+    // Setting up NCCL takes seconds, and ranks that another program started may need it.
+    const bool peer_memory_only = seat_.node.empty() && seat_.gpu < 0;
+    options.timeout = on_gpu() && peer_memory_only ? kGpuTimeout : kTimeout;
+  }
+  return options;
+}
+
+void Rank::with_exchange(const Options& options, const std::function<void(Exchange&)>& body) {
   std::optional<Exchange> exchange;
-  quietly([&] { exchange.emplace(seat_.group, options); });
+  quietly([&] { exchange.emplace(seat_.group, seated(options)); });
   body(*exchange);
   exchange->check();
   quietly([&] {

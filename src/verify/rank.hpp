@@ -2,6 +2,8 @@
 
 #include <functional>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "moeferry/exchange.hpp"
 #include "verify/buffers.hpp"
@@ -10,7 +12,7 @@
 namespace moeferry::verify {
 
 inline constexpr std::chrono::seconds kGpuTimeout{4};
-inline constexpr std::chrono::seconds kCpuTimeout{30};
+inline constexpr std::chrono::seconds kTimeout{30};
 
 /// What a launcher gives each rank.
 struct Seat {
@@ -21,6 +23,12 @@ struct Seat {
   std::function<void()> meet;
   int gpu = -1;        ///< -1: the ranks take this process's GPUs in turn.
   int neighbours = 0;  ///< With `gpu`: the ranks that share it, this one included.
+  /// The group's own, if its ranks are processes. Throws Cancelled as `meet` does.
+  Group::AllGather all_gather;
+  /// Becomes Options::node, if not empty.
+  std::string node;
+  /// Becomes the group's, if set.
+  Network network;
 };
 
 /// Thrown in the ranks that were waiting for one that failed.
@@ -44,14 +52,20 @@ class Rank {
   /// `wanted`, or fewer if the kernels of all ranks would not fit on the GPU together.
   int fit_sms(int wanted) const;
 
+  const Seat& seat() const { return seat_; }
+  /// For each peer, the bytes that this rank has handed to the seat's network.
+  const std::vector<std::uint64_t>& sent_bytes() const { return *sent_bytes_; }
+
   Queue& queue() { return *queue_; }
   Buffers& buffers();
 
   void meet() const { seat_.meet(); }
   /// Collective. Runs `work` while no rank has a call in flight.
   void quietly(const std::function<void()>& work);
+  /// `options` with this rank's device, node and timeout.
+  Options seated(Options options) const;
   /// Collective. Makes an exchange on this rank's device, runs `body`, then checks and closes the exchange.
-  void with_exchange(Options options, const std::function<void(Exchange&)>& body);
+  void with_exchange(const Options& options, const std::function<void(Exchange&)>& body);
   /// Collective. Captures `work`, and hands `body` the function that replays it.
   void with_graph(const std::function<void()>& work,
                   const std::function<void(const std::function<void()>&)>& body);
@@ -59,6 +73,7 @@ class Rank {
  private:
   Seat seat_;
   int neighbours_;
+  std::shared_ptr<std::vector<std::uint64_t>> sent_bytes_;
   std::unique_ptr<Queue> queue_;
   std::unique_ptr<Buffers> buffers_;
 };

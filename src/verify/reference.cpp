@@ -62,11 +62,22 @@ void add(CombinedRow& sum, const std::vector<float>& row, float weight) {
   }
 }
 
+void add_rounded(CombinedRow& sum, CombinedRow part, DType dtype) {
+  for (float& value : part.values) value = rounded(value, dtype);
+  add(sum, part.values, 1.0F);
+}
+
+void move_to_end(std::vector<int>& order, int value) {
+  std::erase(order, value);
+  order.push_back(value);
+}
+
 }  // namespace
 
-Reference::Reference(Scenario scenario, int ranks, std::vector<int> placement)
+Reference::Reference(Scenario scenario, int ranks, std::vector<int> placement, Topology topology)
     : scenario_(std::move(scenario)),
       placement_(placement.empty() ? contiguous_placement(scenario_.experts, ranks) : std::move(placement)),
+      topology_(std::move(topology)),
       ids_(ranks),
       arrivals_(ranks) {
   std::vector<std::size_t> local_index;
@@ -92,6 +103,9 @@ Reference::Reference(Scenario scenario, int ranks, std::vector<int> placement)
     }
   }
 }
+
+Reference::Reference(Scenario scenario, const Exchange& exchange)
+    : Reference(std::move(scenario), exchange.size(), exchange.options().placement, exchange.topology()) {}
 
 int Reference::destination(Token token, int slot) const {
   const int id = expert(token, slot);
@@ -204,25 +218,42 @@ void Reference::add_rank_value(CombinedRow& sum, Token token, int rank) const {
   for (int slot = 0; slot < scenario_.top_k; ++slot) {
     if (destination(token, slot) == rank) add_slot(part, token, slot);
   }
-  for (float& value : part.values) value = rounded(value, scenario_.combine_dtype);
-  add(sum, part.values, 1.0F);
+  add_rounded(sum, std::move(part), scenario_.combine_dtype);
+}
+
+std::vector<int> Reference::destinations(Token token) const {
+  std::vector<int> ranks;
+  for (int slot = 0; slot < scenario_.top_k; ++slot) {
+    if (destination(token, slot) >= 0) move_to_end(ranks, destination(token, slot));
+  }
+  return ranks;
+}
+
+void Reference::add_node_values(CombinedRow& sum, Token token) const {
+  const std::vector<int> ranks = destinations(token);
+  std::vector<int> nodes;
+  for (const int rank : ranks) move_to_end(nodes, topology_.node_of(rank));
+  for (const int node : nodes) {
+    CombinedRow part = zeros(scenario_.combine_width());
+    for (const int rank : ranks) {
+      if (topology_.node_of(rank) == node) add_rank_value(part, token, rank);
+    }
+    add_rounded(sum, std::move(part), scenario_.combine_dtype);
+  }
 }
 
 CombinedRow Reference::combined(Token token) const {
   CombinedRow sum = zeros(scenario_.combine_width());
   for (int which = 0; which < scenario_.biases; ++which) add(sum, bias(which, token), 1.0F);
-  const bool by_slot = scenario_.reduction == Reduction::kAtHome && !scenario_.combines_rank_rows();
-  for (int slot = 0; slot < scenario_.top_k; ++slot) {
-    const int rank = destination(token, slot);
-    if (rank < 0) continue;
-    bool highest_of_rank = true;
-    for (int later = slot + 1; later < scenario_.top_k; ++later)
-      highest_of_rank &= destination(token, later) != rank;
-    if (by_slot) {
-      add_slot(sum, token, slot);
-    } else if (highest_of_rank) {
-      add_rank_value(sum, token, rank);
+  const bool at_home = scenario_.reduction == Reduction::kAtHome;
+  if (at_home && !scenario_.combines_rank_rows()) {
+    for (int slot = 0; slot < scenario_.top_k; ++slot) {
+      if (destination(token, slot) >= 0) add_slot(sum, token, slot);
     }
+  } else if (at_home || topology_.nodes() <= 1) {
+    for (const int rank : destinations(token)) add_rank_value(sum, token, rank);
+  } else {
+    add_node_values(sum, token);
   }
   for (float& value : sum.values) value = rounded(value, scenario_.combine_dtype);
   return sum;

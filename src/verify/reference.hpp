@@ -35,8 +35,10 @@ struct CombinedRow {
 /// A scenario's inputs and right answers, by the plainest means. Any rank can work out any part of them.
 class Reference {
  public:
-  /// An empty `placement` is the contiguous one.
-  Reference(Scenario scenario, int ranks, std::vector<int> placement = {});
+  /// An empty `placement` is the contiguous one, and an empty `topology` one node.
+  Reference(Scenario scenario, int ranks, std::vector<int> placement = {}, Topology topology = {});
+  /// With the ranks, placement and topology of `exchange`.
+  Reference(Scenario scenario, const Exchange& exchange);
 
   const Scenario& scenario() const { return scenario_; }
   int expert(Token token, int slot) const { return ids_[token.rank][token.index * scenario_.top_k + slot]; }
@@ -66,11 +68,15 @@ class Reference {
   CombinedRow combined(Token token) const;
 
  private:
+  /// The ranks that hold the token's experts, ordered by the highest slot of each.
+  std::vector<int> destinations(Token token) const;
+  void add_node_values(CombinedRow& sum, Token token) const;
   void add_rank_value(CombinedRow& sum, Token token, int rank) const;
   void add_slot(CombinedRow& sum, Token token, int slot) const;
 
   Scenario scenario_;
   std::vector<int> placement_;
+  Topology topology_;
   std::vector<std::vector<int>> ids_;
   std::vector<Arrivals> arrivals_;
 };

@@ -32,7 +32,7 @@ Bytes slots_of(int rank, const Matrix& shape, Value value) {
 }  // namespace
 
 RoundTrip::RoundTrip(Rank& rank, Exchange& exchange, const Scenario& s)
-    : rank_(rank), exchange_(exchange), reference_(s, rank.size(), exchange.options().placement) {
+    : rank_(rank), exchange_(exchange), reference_(s, exchange) {
   Buffers& buffers = rank.buffers();
   const std::int64_t tokens = s.tokens_of(rank.index());
   const Strides by_row{s.row_gap, s.misalignment};
@@ -111,7 +111,7 @@ void RoundTrip::write_expert_output(std::int64_t rows, std::int64_t capacity) {
 void RoundTrip::reseed(std::int64_t seed) {
   Scenario next = reference_.scenario();
   next.seed = seed;
-  reference_ = Reference(next, rank_.size(), exchange_.options().placement);
+  reference_ = Reference(next, exchange_);
   write_inputs();
   write_expert_output(expert_output_.rows, expert_output_capacity_);
 }
@@ -196,7 +196,7 @@ double RoundTrip::check_combine() {
 void RoundTrip::repeat_and_check(std::int64_t seed, Layout layout) {
   Scenario other = reference_.scenario();
   other.seed = seed;
-  const Reference payload(other, rank_.size(), exchange_.options().placement);
+  const Reference payload(other, exchange_);
   write_rows(payload);
   DispatchArgs args = dispatch_args();
   args.topk_idx = args.topk_weights = {};

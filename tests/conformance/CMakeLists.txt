@@ -1,14 +1,33 @@
-add_executable(moeferry_conformance
-  bad_input_test.cpp main.cpp modes_test.cpp reference_test.cpp sequences_test.cpp shapes_test.cpp sizes_test.cpp)
-target_link_libraries(moeferry_conformance PRIVATE moeferry_verify GTest::gtest)
+add_library(conformance_cases OBJECT
+  bad_input_test.cpp modes_test.cpp network_test.cpp reference_test.cpp sequences_test.cpp shapes_test.cpp
+  sizes_test.cpp suites.cpp)
+target_link_libraries(conformance_cases PUBLIC moeferry_verify test_networks GTest::gtest)
 # The time goes into the library and the reference, so optimising the cases would only slow the build.
-target_compile_options(moeferry_conformance PRIVATE -O0)
+target_compile_options(conformance_cases PUBLIC -O0)
+moeferry_warnings(conformance_cases)
+
+add_executable(moeferry_conformance main.cpp)
+target_link_libraries(moeferry_conformance PRIVATE conformance_cases)
 moeferry_warnings(moeferry_conformance)
 
 if(MOEFERRY_SANITIZE)
   # Processes run the same code as threads, and shadow memory would not fit beside gigabytes of rows.
   add_test(NAME conformance COMMAND moeferry_conformance
-    --gtest_filter=CpuThreads.*:CpuProcesses.EveryModeTwoRanks:CpuProcesses.MemcheckTwoRanks-*.Huge*)
-else()
-  add_test(NAME conformance COMMAND moeferry_conformance)
+    --gtest_filter=CpuThreads.*:ThreadNodes.*:CpuProcesses.EveryModeTwoRanks:CpuProcesses.MemcheckTwoRanks-*.Huge*)
+  return()
 endif()
+add_test(NAME conformance COMMAND moeferry_conformance)
+
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI REQUIRED COMPONENTS CXX)
+add_executable(moeferry_conformance_mpi mpi_main.cpp)
+target_link_libraries(moeferry_conformance_mpi PRIVATE conformance_cases MPI::MPI_CXX)
+moeferry_warnings(moeferry_conformance_mpi)
+add_test(NAME conformance_mpi COMMAND ${MPIEXEC_EXECUTABLE} -n 4 $<TARGET_FILE:moeferry_conformance_mpi>)
+
+# Open MPI: TCP on the loopback interface, with more ranks than cores, and as any user.
+set(open_mpi_environment
+  OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
+  OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_plm=isolated OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp
+  OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_oob_tcp_if_include=lo)
+set_tests_properties(conformance_mpi PROPERTIES TIMEOUT 300 ENVIRONMENT "${open_mpi_environment}")

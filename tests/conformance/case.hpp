@@ -1,7 +1,7 @@
 #pragma once
 
-// A case is a function that every rank runs. main.cpp makes it a test of each suite: CpuThreads,
-// CpuProcesses, CudaThreads and CudaProcesses. It fails by throwing, since its ranks may be other processes.
+// A case is a function that every rank runs. suites.cpp makes it a test of each suite that it names. It fails
+// by throwing, since its ranks may be other processes.
 
 #include <initializer_list>
 #include <map>
@@ -10,6 +10,7 @@
 
 #include "verify/failure.hpp"
 #include "verify/launch.hpp"
+#include "verify/nodes.hpp"
 #include "verify/round_trip.hpp"
 
 namespace moeferry::verify {
@@ -19,17 +20,27 @@ enum Suites : unsigned {
   kCpuProcesses = 2,
   kCudaThreads = 4,
   kCudaProcesses = 8,
-  kCpu = kCpuThreads | kCpuProcesses,
-  kCuda = kCudaThreads | kCudaProcesses,
+  kThreadNodes = 16,  ///< CPU threads on nodes, joined by a network inside the process.
+  kGlooNodes = 32,    ///< CPU processes on nodes.
+  kMpiNodes = 64,     ///< CPU processes on nodes, under mpirun.
+  kCudaNodes = 128,   ///< Processes on nodes, joined by the engine that MOEFERRY_TRANSPORT names.
   kThreads = kCpuThreads | kCudaThreads,
+  kCpuNodes = kThreadNodes | kGlooNodes | kMpiNodes,
+  kNodes = kCpuNodes | kCudaNodes,
+  kOneNode = kThreads | kCpuProcesses | kCudaProcesses,
   /// Processes that share a GPU take milliseconds for each wait, so only some cases run that way.
-  kUsual = kCpu | kCudaThreads,
-  kAll = kCpu | kCuda,
+  kUsual = kThreads | kCpuProcesses | kCpuNodes,
+  kAll = kOneNode | kNodes,
 };
 
+constexpr Suites operator|(Suites a, Suites b) { return static_cast<Suites>(unsigned{a} | unsigned{b}); }
+
 struct Needs {
+  /// Across nodes a case gets at least four, so that a node has ranks to fan out to, unless it names `nodes`.
   int ranks = 2;
   Suites suites = kUsual;
+  /// The case runs on each. If empty, cases take 2x2, 3+1 and interleaved nodes in turn, and GPUs 2x2.
+  std::vector<Nodes> nodes;
   /// An environment variable that is set while the case runs.
   const char* variable = nullptr;
   const char* value = nullptr;

@@ -3,15 +3,11 @@
 #include <cstdlib>
 #include <future>
 
-#include "case.hpp"
+#include "networks/gloo_network.hpp"
+#include "networks/thread_network.hpp"
+#include "suites.hpp"
 
 namespace moeferry::verify {
-
-std::map<std::string, Case>& all_cases() {
-  static std::map<std::string, Case> cases;
-  return cases;
-}
-
 namespace {
 
 struct Suite {
@@ -23,8 +19,11 @@ struct Suite {
 
 constexpr Suite kSuites[] = {{"CpuThreads", kCpuThreads, DeviceKind::kCpu, false},
                              {"CpuProcesses", kCpuProcesses, DeviceKind::kCpu, true},
+                             {"ThreadNodes", kThreadNodes, DeviceKind::kCpu, false},
+                             {"GlooNodes", kGlooNodes, DeviceKind::kCpu, true},
                              {"CudaThreads", kCudaThreads, DeviceKind::kCuda, false},
-                             {"CudaProcesses", kCudaProcesses, DeviceKind::kCuda, true}};
+                             {"CudaProcesses", kCudaProcesses, DeviceKind::kCuda, true},
+                             {"CudaNodes", kCudaNodes, DeviceKind::kCuda, true}};
 
 class ScopedVariable {
  public:
@@ -50,11 +49,11 @@ struct SharedState {
 
 class CaseTest : public testing::Test {
  public:
-  CaseTest(SharedState& shared, Suite suite, std::string name)
-      : shared_(shared), suite_(suite), name_(std::move(name)) {}
+  CaseTest(SharedState& shared, Suite suite, Sitting sitting)
+      : shared_(shared), suite_(suite), sitting_(std::move(sitting)) {}
 
   void TestBody() override {
-    const Case& test = all_cases().at(name_);
+    const Case& test = *sitting_.test;
     const bool on_gpu = suite_.device == DeviceKind::kCuda;
     if (on_gpu && !built_with_cuda()) GTEST_SKIP() << "built without CUDA";
     if (on_gpu && cuda_device_count() == 0) GTEST_SKIP() << "no GPU";
@@ -64,18 +63,25 @@ class CaseTest : public testing::Test {
     }
     const std::chrono::seconds limit(on_gpu ? 90 : 300);
     const auto start = std::chrono::steady_clock::now();
-    const std::string failures = suite_.processes
-                                     ? shared_.pool.run(name_, test.needs.ranks, suite_.device, limit)
-                                     : on_threads(test, limit);
+    const std::string failures = suite_.processes ? shared_.pool.run(text(suite_.name, '.', sitting_.name),
+                                                                     sitting_.ranks, suite_.device, limit)
+                                                  : on_threads(limit);
     if (failures.empty()) return;
-    if (on_gpu && std::chrono::steady_clock::now() - start > kGpuTimeout) shared_.timed_out |= suite_.bit;
+    if (on_gpu && std::chrono::steady_clock::now() - start > (sitting_.nodes ? kTimeout : kGpuTimeout))
+      shared_.timed_out |= suite_.bit;
     FAIL() << failures;
   }
 
  private:
-  std::string on_threads(const Case& test, std::chrono::seconds limit) const {
-    const ScopedVariable variable(test.needs);
-    auto result = std::async(std::launch::async, run_on_threads, test.needs.ranks, suite_.device, test.body);
+  std::string on_threads(std::chrono::seconds limit) const {
+    const ScopedVariable variable(sitting_.test->needs);
+    const std::vector<Network> networks = thread_networks(sitting_.ranks);
+    const auto place = [&](Seat& seat) {
+      sitting_.place(seat);
+      if (sitting_.nodes) seat.network = networks[seat.group.rank()];
+    };
+    auto result = std::async(std::launch::async, run_on_threads, sitting_.ranks, suite_.device,
+                             sitting_.test->body, place);
     if (result.wait_for(limit) == std::future_status::ready) return result.get();
     ADD_FAILURE() << "the ranks hang, and threads cannot be ended";
     std::_Exit(1);
@@ -83,13 +89,20 @@ class CaseTest : public testing::Test {
 
   SharedState& shared_;
   Suite suite_;
-  std::string name_;
+  Sitting sitting_;
 };
 
-std::string run_job(const std::string& name, Seat seat) {
-  const Case& test = all_cases().at(name);
-  const ScopedVariable variable(test.needs);
-  return run_seat(std::move(seat), test.body);
+std::string run_job(const std::string& job, Seat given) {
+  const std::size_t dot = job.find('.');
+  const Suite& suite = *std::ranges::find(kSuites, job.substr(0, dot), &Suite::name);
+  const std::vector<Sitting> sittings = sittings_of(suite.bit);
+  const Sitting& sitting = *std::ranges::find(sittings, job.substr(dot + 1), &Sitting::name);
+  const ScopedVariable variable(sitting.test->needs);
+  return run_seat(std::move(given), sitting.test->body, [&](Seat& seat) {
+    sitting.place(seat);
+    if (suite.bit == kGlooNodes)
+      seat.network = gloo_network(seat.group.rank(), sitting.ranks, seat.all_gather);
+  });
 }
 
 }  // namespace
@@ -102,11 +115,10 @@ int main(int argc, char** argv) try {
   testing::InitGoogleTest(&argc, argv);
   SharedState shared;
   for (const Suite& suite : kSuites) {
-    for (const auto& [name, test] : all_cases()) {
-      if ((test.needs.suites & suite.bit) == 0) continue;
+    for (const Sitting& sitting : sittings_of(suite.bit)) {
       testing::RegisterTest(
-          suite.name, name.c_str(), nullptr, nullptr, __FILE__, __LINE__,
-          [&shared, suite, job = name]() -> CaseTest* { return new CaseTest(shared, suite, job); });
+          suite.name, sitting.name.c_str(), nullptr, nullptr, __FILE__, __LINE__,
+          [&shared, suite, sitting]() -> CaseTest* { return new CaseTest(shared, suite, sitting); });
     }
   }
   const int status = RUN_ALL_TESTS();

@@ -122,7 +122,7 @@ void run_every_kernel_path(Rank& rank) {
 // Named so that it runs first: if it fails, nothing else is worth reading.
 CONFORMANCE_CASE(ABasicRoundTrip, .suites = kAll) { run_scenarios(rank, std::vector<Scenario>(1)); }
 
-CONFORMANCE_CASE(EveryModeOneRank, .ranks = 1) {
+CONFORMANCE_CASE(EveryModeOneRank, .ranks = 1, .suites = kThreads) {
   run_scenarios(rank, in_every_mode({.tokens = {19}, .top_k = 3, .alignment = 4, .sms = {3}}));
 }
 
@@ -192,7 +192,7 @@ CONFORMANCE_CASE(Fp8WireStaysWithinItsBound, .ranks = 4) {
   require(error > 0.01 && error < 0.03, "the relative error is ", error, ", not that of E4M3 (about 0.025)");
 }
 
-CONFORMANCE_CASE(RandomOneRank, .ranks = 1) { run_random(rank, 40); }
+CONFORMANCE_CASE(RandomOneRank, .ranks = 1, .suites = kThreads) { run_random(rank, 40); }
 CONFORMANCE_CASE(RandomTwoRanks, .suites = kAll) { run_random(rank, 150); }
 CONFORMANCE_CASE(RandomThreeRanks, .ranks = 3, .suites = kAll) { run_random(rank, 80); }
 CONFORMANCE_CASE(RandomFiveRanks, .ranks = 5) { run_random(rank, 40); }
@@ -215,9 +215,7 @@ CONFORMANCE_CASE(MemcheckOneRankVectorCopies, .ranks = 1, .suites = kCudaThreads
                  .variable = "MOEFERRY_BULK_COPIES", .value = "0") {
   run_every_kernel_path(rank);
 }
-CONFORMANCE_CASE(MemcheckTwoRanks, .suites = Suites(kCpuProcesses | kCudaProcesses)) {
-  run_every_kernel_path(rank);
-}
+CONFORMANCE_CASE(MemcheckTwoRanks, .suites = kCpuProcesses | kCudaProcesses) { run_every_kernel_path(rank); }
 
 CONFORMANCE_CASE(WithoutAnAllocator, .suites = kAll) {
   run_scenarios(rank,

@@ -107,7 +107,7 @@ CONFORMANCE_CASE(BytesDoNotDependOnTheSmCount) {
 
 // Rank 0 makes its whole call, and its stream drains, before rank 1 calls. Then rank 0 destroys its input and
 // stands still, so the rows that rank 1 gets can only have been delivered by the start.
-CONFORMANCE_CASE(SplitStartDeliversBeforeThePeerCalls, .suites = kAll) {
+CONFORMANCE_CASE(SplitStartDeliversBeforeThePeerCalls, .suites = kOneNode) {
   std::vector<Scenario> all = in_every_mode({.tokens = {17, 9}, .top_k = 3});
   std::erase_if(all, [](const Scenario& scenario) { return !scenario.split; });
   for_each_trip(rank, all, [&](Exchange&, RoundTrip& trip, const Scenario&) {

@@ -90,7 +90,9 @@ CONFORMANCE_CASE(MoreRanksThanLanesInAWarp, .ranks = 35, .suites = kCpuThreads) 
                 in_some_modes({.tokens = {3, 1}, .experts = 100, .top_k = 40, .hidden = 24, .sms = {1}}, 0));
 }
 
-CONFORMANCE_CASE(UnevenExpertsOnThreeRanks, .ranks = 3) { run_uneven(rank, 256, {86, 85, 85}); }
+CONFORMANCE_CASE(UnevenExpertsOnThreeRanks, .ranks = 3, .nodes = {Nodes::kInterleaved}) {
+  run_uneven(rank, 256, {86, 85, 85});
+}
 CONFORMANCE_CASE(UnevenExpertsOnEightRanks, .ranks = 8) { run_uneven(rank, 30, {4, 4, 4, 4, 4, 4, 3, 3}); }
 CONFORMANCE_CASE(RankWithNoExpert, .ranks = 4) { run_uneven(rank, 3, {1, 1, 1, 0}); }
 

@@ -1,0 +1,51 @@
+#include "suites.hpp"
+
+#include <array>
+#include <bit>
+#include <cstdlib>
+
+namespace moeferry::verify {
+namespace {
+
+constexpr int kRanksOnNodes = 4;
+
+std::vector<Nodes> nodes_for(const std::string& name, Suites suite) {
+  constexpr std::array kKinds{Nodes::kHalves, Nodes::kLastApart, Nodes::kInterleaved, Nodes::kEachAlone,
+                              Nodes::kUneven};
+  if (std::getenv("MOEFERRY_TEST_ALL_NODES") != nullptr) return {kKinds.begin(), kKinds.end()};
+  if (suite == kCudaNodes) return {Nodes::kHalves};
+  // By name, so that a new case moves no other. Each of the three CPU suites gives a case a different kind.
+  unsigned turn = std::countr_zero(unsigned{suite});
+  for (const char letter : name) turn += letter;
+  return {kKinds[turn % 3]};
+}
+
+}  // namespace
+
+std::map<std::string, Case>& all_cases() {
+  static std::map<std::string, Case> cases;
+  return cases;
+}
+
+void Sitting::place(Seat& seat) const {
+  if (nodes) seat.node = node_name(*nodes, seat.group.rank(), ranks);
+}
+
+std::vector<Sitting> sittings_of(Suites suite) {
+  std::vector<Sitting> all;
+  for (const auto& [name, test] : all_cases()) {
+    const Needs& needs = test.needs;
+    if ((needs.suites & suite) == 0) continue;
+    if ((suite & kNodes) == 0) {
+      all.push_back({name, &test, needs.ranks});
+      continue;
+    }
+    const int ranks = needs.nodes.empty() ? std::max(needs.ranks, kRanksOnNodes) : needs.ranks;
+    for (const Nodes nodes : needs.nodes.empty() ? nodes_for(name, suite) : needs.nodes) {
+      all.push_back({text(name, '_', describe(nodes, ranks)), &test, ranks, nodes});
+    }
+  }
+  return all;
+}
+
+}  // namespace moeferry::verify
