@@ -9,7 +9,7 @@ MAY_INCLUDE = {
     "group": "core",
     "protocol": "core",
     "memory": "core group",
-    "net": "core group",
+    "net": "core group memory protocol",
     "cpu": "core protocol",
     "cuda": "core protocol memory",
     "exchange": "core group protocol memory net cpu cuda",

@@ -64,6 +64,8 @@ class Hop {
   virtual void restart(const std::string& /*invitation*/) {}
   /// The restarts that have been completed.
   virtual int restarts() const noexcept { return 0; }
+  /// From the calling thread, after its last void call: later transfers take the new connection.
+  virtual void resume() {}
 };
 
 }  // namespace moeferry

@@ -26,12 +26,19 @@ void* find_library(const std::string& path) {
       "communicators");
 }
 
+/// Returns the name by which to find it.
+std::string load_nccl() {
+  constexpr const char* kName = "libnccl.so.2";
+  if (dlopen(kName, RTLD_NOW | RTLD_LOCAL) != nullptr) return kName;
+  throw SystemError(
+      text("GPUs that cannot map each other's memory need NCCL, which cannot be loaded: ", dlerror()));
+}
+
 }  // namespace
 
-NcclLibrary::NcclLibrary(const std::string& path) {
-  void* library = find_library(path);
+NcclLibrary::NcclLibrary(const std::string& path) : handle(find_library(path)) {
   const auto bind = [&]<class Function>(Function*& function, const char* name) {
-    function = reinterpret_cast<Function*>(dlsym(library, name));
+    function = reinterpret_cast<Function*>(dlsym(handle, name));
     if (function != nullptr) return;
     throw InvalidArgument(text(path.empty() ? "the loaded library" : path, " has no ", name,
                                "; NCCL or RCCL 2.14 or later is needed"));
@@ -48,6 +55,40 @@ NcclLibrary::NcclLibrary(const std::string& path) {
 void NcclLibrary::check(int result, const char* call) const {
   if (result == kSuccess || result == kInProgress) return;
   throw SystemError(text(call, " failed: ", error_string(result)));
+}
+
+NcclMessaging::NcclMessaging() : NcclLibrary(load_nccl()) {
+  const auto bind = [this]<class Function>(Function*& function, const char* name) {
+    function = reinterpret_cast<Function*>(find(name));
+  };
+  int (*get_version)(int*) = nullptr;
+  bind(get_version, "ncclGetVersion");
+  if (get_version != nullptr) get_version(&version);
+  if (version < 22800) {
+    Dl_info file{};
+    dladdr(reinterpret_cast<void*>(group_start), &file);
+    throw SystemError(text("the hop between nodes needs NCCL 2.28 or later, but ", file.dli_fname, " is ",
+                           nccl_version_text(version)));
+  }
+  bind(unique_id, "ncclGetUniqueId");
+  bind(init_rank, "ncclCommInitRank");
+  bind(send, "ncclSend");
+  bind(receive, "ncclRecv");
+  bind(last_error, "ncclGetLastError");
+  bind(revoke, "ncclCommRevoke");
+}
+
+void* NcclMessaging::find(const char* name) const { return dlsym(handle, name); }
+
+void NcclMessaging::check(int result, const char* call) const {
+  if (result == kSuccess || result == kInProgress) return;
+  const std::string warning = last_error(nullptr);
+  throw SystemError(text(call, " failed: ", error_string(result),
+                         warning.empty() ? "" : "; NCCL's last warning: ", warning));
+}
+
+std::string nccl_version_text(int version) {
+  return text(version / 10000, ".", version / 100 % 100, ".", version % 100);
 }
 
 }  // namespace moeferry

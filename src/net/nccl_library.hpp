@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <string>
 
 namespace moeferry {
@@ -23,6 +25,34 @@ struct NcclLibrary {
   int (*abort)(void* communicator);
   int (*async_error)(void* communicator, int* result);
   const char* (*error_string)(int result);
+
+  void* handle;
 };
+
+/// What it takes to make a communicator and send on it.
+struct NcclMessaging : NcclLibrary {
+  using UniqueId = std::array<char, 128>;
+  static constexpr int kBytes = 0;  ///< `ncclInt8`
+
+  /// Takes the NCCL that the process has, else loads `libnccl.so.2`. Throws SystemError if none is new
+  /// enough.
+  NcclMessaging();
+
+  /// Null if the library lacks it.
+  void* find(const char* name) const;
+  /// As NcclLibrary::check(), with NCCL's last warning.
+  void check(int result, const char* call) const;
+
+  int version = 0;  ///< Such as 22809.
+  int (*unique_id)(UniqueId* id);
+  int (*init_rank)(void** communicator, int ranks, UniqueId id, int rank);
+  int (*send)(const void* data, std::size_t count, int type, int peer, void* communicator, void* stream);
+  int (*receive)(void* data, std::size_t count, int type, int peer, void* communicator, void* stream);
+  const char* (*last_error)(void* communicator);
+  int (*revoke)(void* communicator, int flags);  ///< May be null.
+};
+
+/// Such as "2.28.9".
+std::string nccl_version_text(int version);
 
 }  // namespace moeferry

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <array>
+
+#include "core/hop.hpp"
+#include "memory/cuda_status.hpp"
+
+namespace moeferry {
+
+/// Puts the transfers of a GPU's hop on a stream of their own when they are to overlap the caller's. Make and
+/// use it with its device selected.
+class Lanes {
+ public:
+  Lanes() {
+    int least = 0;
+    int greatest = 0;
+    check_cuda(cudaDeviceGetStreamPriorityRange(&least, &greatest), "find the stream priorities");
+    // Other nodes wait for this stream.
+    check_cuda(cudaStreamCreateWithPriority(&side_, cudaStreamNonBlocking, greatest), "create a stream");
+    for (cudaEvent_t& event : events_) {
+      check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+    }
+  }
+  Lanes(const Lanes&) = delete;
+  Lanes& operator=(const Lanes&) = delete;
+  ~Lanes() {
+    for (cudaEvent_t event : events_) cudaEventDestroy(event);
+    cudaStreamDestroy(side_);
+  }
+
+  /// Calls `queue(stream)` with the stream that the shipment is to take.
+  template <class Queue>
+  void start(const Shipment& shipment, Stream on, Queue&& queue) {
+    auto* stream = static_cast<cudaStream_t>(on);
+    forked_[shipment.lane] = shipment.overlaps;
+    if (!shipment.overlaps) return queue(stream);
+    cudaEvent_t event = events_[shipment.lane];
+    check_cuda(cudaEventRecord(event, stream), "start a transfer");
+    check_cuda(cudaStreamWaitEvent(side_, event), "start a transfer");
+    queue(side_);
+    check_cuda(cudaEventRecord(event, side_), "start a transfer");
+  }
+
+  void finish(int lane, Stream stream) const {
+    if (!forked_[lane]) return;
+    check_cuda(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), events_[lane]), "finish a transfer");
+  }
+
+ private:
+  cudaStream_t side_ = nullptr;
+  std::array<cudaEvent_t, 2> events_{};
+  std::array<bool, 2> forked_{};
+};
+
+}  // namespace moeferry

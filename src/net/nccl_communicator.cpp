@@ -1,0 +1,159 @@
+#include "net/nccl_communicator.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <thread>
+#include <utility>
+
+#include "core/text.hpp"
+#include "group/errand.hpp"
+#include "group/system.hpp"
+#include "memory/cuda_status.hpp"
+#include "moeferry/nccl.hpp"
+
+namespace moeferry {
+namespace {
+
+using namespace std::chrono_literals;
+
+std::atomic<int> teardowns_running = 0;
+
+/// An exit in mid-teardown would drop rows that are still on their way, and pull CUDA from under NCCL.
+void await_teardowns() {
+  const Deadline deadline(3s);
+  while (teardowns_running > 0 && !deadline.passed()) std::this_thread::sleep_for(1ms);
+}
+
+/// Nobody is left to hear of its errors.
+void tear_down(std::function<void()> work) {
+  ++teardowns_running;
+  const Errand errand(Errand::Where::kOnThread, "ending a communicator", [work = std::move(work)] {
+    error_of(work);
+    --teardowns_running;
+  });
+}
+
+}  // namespace
+
+NcclCommunicator::~NcclCommunicator() {
+  void* handle = handle_;
+  if (handle == nullptr) return;
+  // A peer that closes later, or a graph that is still alive, holds the finalize up until this abort.
+  tear_down([handle] { finalize_communicators({&handle, 1}, {.timeout = 10s}); });
+}
+
+std::string NcclCommunicator::invite(const NcclMessaging& nccl) {
+  NcclMessaging::UniqueId id{};
+  nccl.check(nccl.unique_id(&id), "ncclGetUniqueId");
+  return {id.begin(), id.end()};
+}
+
+void NcclCommunicator::connect(const std::string& invitation, int rank, int ranks) {
+  NcclMessaging::UniqueId id{};
+  invitation.copy(id.data(), id.size());
+  check_cuda(cudaSetDevice(device_), "select the exchange's device");
+  void* handle = nullptr;
+  nccl.check(nccl.init_rank(&handle, ranks, id, rank), "ncclCommInitRank");
+  handle_ = handle;
+  // Registered after CUDA's and NCCL's own handlers, so that it runs before them.
+  [[maybe_unused]] static const int registered = std::atexit(await_teardowns);
+  if (aborted_) return abort_now();
+  use([this](void* /*communicator*/) { complete(NcclLibrary::kInProgress, "ncclCommInitRank"); });
+}
+
+void NcclCommunicator::use(const std::function<void(void*)>& work) {
+  const std::lock_guard lock(mutex_);
+  if (aborted_) return;
+  const OnDevice on_device(device_);
+  try {
+    work(handle_);
+  } catch (const SystemError&) {
+    if (!aborted_) throw;
+  }
+}
+
+void NcclCommunicator::complete(int result, const char* call) const {
+  while (result == NcclLibrary::kInProgress && !aborted_)
+    nccl.check(nccl.async_error(handle_, &result), call);
+  nccl.check(result, call);
+}
+
+void NcclCommunicator::abort() noexcept {
+  if (aborted_.exchange(true)) return;
+  tear_down([self = shared_from_this()] { self->abort_now(); });
+}
+
+void NcclCommunicator::abort_now() {
+  void* handle = handle_.exchange(nullptr);
+  if (handle == nullptr) return;
+  check_cuda(cudaSetDevice(device_), "select the exchange's device");
+  const BesideCaptures beside_captures;
+  // A launch blocks inside NCCL once the GPU's queue is full. Revoking frees that thread, and no memory.
+  std::unique_lock lock(mutex_, 100ms);
+  if (!lock && nccl.revoke != nullptr) {
+    nccl.revoke(handle, 0);
+    (void)lock.try_lock_for(1s);
+  }
+  if (lock) lock.unlock();
+  nccl.abort(handle);
+}
+
+std::optional<Error> NcclCommunicator::failure() {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock || aborted_ || handle_ == nullptr) return std::nullopt;
+  return error_of([this] {
+    int state = NcclLibrary::kSuccess;
+    nccl.check(nccl.async_error(handle_, &state), "ncclCommGetAsyncError");
+    nccl.check(state, "a transfer between nodes");
+  });
+}
+
+std::shared_ptr<NcclCommunicator> connect_nccl(Mesh& mesh, int device) {
+  std::shared_ptr<NcclCommunicator> made;
+  std::string invitation;
+  mesh.together([&] {
+    made = std::make_shared<NcclCommunicator>(NcclMessaging(), device);
+    if (mesh.rank() == 0) invitation = NcclCommunicator::invite(made->nccl);
+  });
+  invitation = mesh.all_gather_bytes(invitation).front();
+  try {
+    together_in_nccl(mesh, [made, invitation, rank = mesh.rank(), ranks = mesh.size()] {
+      made->connect(invitation, rank, ranks);
+    });
+  } catch (const Error&) {
+    made->abort();
+    throw;
+  }
+  return made;
+}
+
+void together_in_nccl(Mesh& mesh, std::function<void()> step) {
+  const WaitLimits& limits = mesh.limits();
+  Errand errand(Errand::Where::kOnThread, text("rank ", mesh.rank(), ", setting up NCCL"), std::move(step));
+  const Deadline deadline(limits.timeout);
+  // The errors go out as faults, because the other ranks cannot leave NCCL for a collective step.
+  const auto raise_news = [&] {
+    mesh.pump();
+    for (int rank = 0; rank < mesh.size(); ++rank) {
+      if (mesh.gone(rank)) mesh.announce(lost_in_construction({rank}));
+    }
+    if (mesh.fault()) mesh.fault()->raise();
+  };
+  bool ended = false;
+  while (!ended && !deadline.passed()) {
+    ended = errand.wait(Deadline(WaitLimits::kSlice));
+    if (limits.is_interrupted()) mesh.announce(interruption_of(mesh.rank()));
+    raise_news();
+  }
+  if (const std::optional<Error> error = errand.take_error()) {
+    mesh.announce(SystemError(text("rank ", mesh.rank(), ": ", error->what()), {mesh.rank()})).raise();
+  }
+  // This finds a frozen rank, if that is the cause.
+  mesh.together([&] {
+    if (ended) return;
+    throw PeerTimeout(text("NCCL did not connect within the timeout of ", limits.timeout.count(),
+                           " s; `moeferry doctor log` reads what NCCL_DEBUG=INFO prints"));
+  });
+}
+
+}  // namespace moeferry

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "group/mesh.hpp"
+#include "net/nccl_library.hpp"
+
+namespace moeferry {
+
+/// A communicator of all ranks that no caller has to wait for: it is aborted and destroyed in the background.
+class NcclCommunicator : public std::enable_shared_from_this<NcclCommunicator> {
+ public:
+  NcclCommunicator(const NcclMessaging& library, int device) : nccl(library), device_(device) {}
+  NcclCommunicator(const NcclCommunicator&) = delete;
+  NcclCommunicator& operator=(const NcclCommunicator&) = delete;
+  /// Lets what was sent arrive, unless it was aborted.
+  ~NcclCommunicator();
+
+  /// What one rank makes, and all pass to connect().
+  static std::string invite(const NcclMessaging& nccl);
+  /// Blocks until every rank has called it, so it belongs in an errand.
+  void connect(const std::string& invitation, int rank, int ranks);
+
+  /// Runs `work(ncclComm_t)` with the device selected, unless the communicator has been aborted.
+  void use(const std::function<void(void*)>& work);
+  /// Inside use(): checks a result, and waits for it if NCCL_COMM_BLOCKING=0 has left it pending.
+  void complete(int result, const char* call) const;
+
+  /// Makes its kernels end, queued and captured ones too. Never blocks.
+  void abort() noexcept;
+  /// Never blocks.
+  std::optional<Error> failure();
+
+  const NcclMessaging nccl;
+
+ private:
+  void abort_now();
+
+  int device_;
+  std::atomic<bool> aborted_ = false;
+  /// Held while NCCL uses `handle_`, which an abort frees.
+  std::timed_mutex mutex_;
+  std::atomic<void*> handle_ = nullptr;
+};
+
+/// Collective. Loads NCCL, and connects a communicator within the mesh's deadline.
+std::shared_ptr<NcclCommunicator> connect_nccl(Mesh& mesh, int device);
+
+/// Collective. Runs a step that waits for other ranks inside NCCL, and so must own all that it uses. Throws
+/// on every rank if it fails on one, if a rank is lost, or at the mesh's deadline.
+void together_in_nccl(Mesh& mesh, std::function<void()> step);
+
+}  // namespace moeferry
