@@ -9,13 +9,16 @@
 #include "core/text.hpp"
 #include "cpu/backend.hpp"
 #include "exchange/sizing.hpp"
+#include "group/nodes.hpp"
 #include "group/rendezvous.hpp"
 #include "group/system.hpp"
 #include "memory/host_arena.hpp"
+#include "net/hops.hpp"
 
 #if MOEFERRY_WITH_CUDA
 #include "cuda/backend.hpp"
 #include "memory/cuda_arena.hpp"
+#include "memory/cuda_probe.hpp"
 #endif
 
 namespace moeferry {
@@ -38,6 +41,7 @@ void compare_scalars(Mesh& mesh, const Options& options) {
       {"zero_copy_slots", text(options.zero_copy_slots)},
       {"zero_copy_rows", text(options.zero_copy_rows)},
       {"maskable", options.maskable ? "true" : "false"},
+      {"transport", text(options.transport)},
       {"arena_bytes", text(options.arena_bytes)},
   };
   constexpr std::size_t kWidth = 32;
@@ -74,13 +78,44 @@ void compare_placements(Mesh& mesh, const std::vector<int>& placement) {
   }
 }
 
-Arenas map_arenas(Mesh& mesh, Device device, std::int64_t bytes) {
-  if (device.kind == DeviceKind::kCpu) return map_host_arenas(mesh, bytes);
+Topology find_topology(Mesh& mesh, const Options& options, bool has_network) {
+  Site site{.machines = mesh.machines(), .device = options.device.kind};
+  if (options.device.kind == DeviceKind::kCpu) {
+    const std::vector<char> networked = mesh.all_gather<char>(has_network ? 1 : 0);
+    for (int rank = 0; rank < mesh.size(); ++rank) {
+      if (networked[rank] == 0) site.without_network.push_back(rank);
+    }
+  } else {
 #if MOEFERRY_WITH_CUDA
-  return map_cuda_arenas(mesh, device.index, bytes);
+    site.reach = probe_gpus(mesh, options.device.index);
 #else
-  throw InvalidArgument(text("device is ", device, ", but moeferry was built without CUDA"));
+    throw InvalidArgument(text("device is ", options.device, ", but moeferry was built without CUDA"));
 #endif
+  }
+  return choose_topology(site, options.transport, options.maskable);
+}
+
+Arenas map_arenas(Mesh& mesh, const Exchange::State& state) {
+#if MOEFERRY_WITH_CUDA
+  const Device device = state.options.device;
+  if (device.kind == DeviceKind::kCuda)
+    return map_cuda_arenas(mesh, state.topology, device.index, state.layout.bytes);
+#endif
+  return map_host_arenas(mesh, state.topology, state.layout.bytes);
+}
+
+/// The group's network for an exchange that has shrunk, and so numbers its ranks differently.
+Network renumbered(const Network& network, const std::vector<int>& original_ranks) {
+  if (!network || original_ranks.back() == std::ssize(original_ranks) - 1) return network;
+  return [network, original_ranks](std::uint64_t channel, std::span<const Transfer> sends,
+                                   std::span<const Transfer> receives) {
+    const auto in_group = [&](std::span<const Transfer> transfers) {
+      std::vector<Transfer> translated(transfers.begin(), transfers.end());
+      for (Transfer& transfer : translated) transfer.peer = original_ranks[transfer.peer];
+      return translated;
+    };
+    return network(channel, in_group(sends), in_group(receives));
+  };
 }
 
 std::shared_ptr<Backend> make_backend(BackendSetup setup) {
@@ -113,14 +148,19 @@ std::shared_ptr<Exchange::State> construct(std::unique_ptr<Mesh> mesh, const Ori
 
   mesh->together([&] {
     state->options = resolve(origin.options, state->size);
-    state->topology = Topology(std::vector<int>(state->size));
-    state->layout = layout_for(options, state->topology);
+    state->options.transport = resolve_transport(options.transport, options.device.kind);
+    if (options.node.empty()) state->options.node = environment("MOEFERRY_NODE_ID");
     state->placement = PlacementTable(options.placement, state->size);
   });
   compare_scalars(*mesh, options);
   compare_placements(*mesh, options.placement);
+  state->topology = find_topology(*mesh, options, origin.network != nullptr);
+  mesh->together([&] { state->layout = layout_for(options, state->topology); });
 
-  Arenas arenas = map_arenas(*mesh, options.device, state->layout.bytes);
+  const std::function<void()> poll = [weak = std::weak_ptr(state->lifecycle)] {
+    if (const std::shared_ptr<Lifecycle> lifecycle = weak.lock()) lifecycle->poll();
+  };
+  Arenas arenas = map_arenas(*mesh, *state);
   std::shared_ptr<Backend> backend;
   mesh->together([&] {
     backend = make_backend({.rank = state->rank,
@@ -131,10 +171,17 @@ std::shared_ptr<Exchange::State> construct(std::unique_ptr<Mesh> mesh, const Ori
                             .placement = state->placement,
                             .timeout = options.timeout,
                             .maskable = options.maskable,
-                            .poll = [weak = std::weak_ptr(state->lifecycle)] {
-                              if (const std::shared_ptr<Lifecycle> lifecycle = weak.lock()) lifecycle->poll();
-                            }});
+                            .poll = poll});
   });
+  if (state->topology.nodes() > 1) {
+    backend->hop = make_hop({.mesh = *mesh,
+                             .topology = state->topology,
+                             .device = options.device,
+                             .backend = *backend,
+                             .layout = state->layout,
+                             .network = renumbered(origin.network, state->original_ranks),
+                             .poll = poll});
+  }
   state->lifecycle->start(std::move(mesh), std::move(backend));
   // Group::abort() may have come after the last wait, and before the exchange was on the roster.
   if (origin.group_aborted()) {
@@ -150,10 +197,10 @@ void refuse_construction(const Group& group, const Error& refusal) {
 }
 
 Exchange::Exchange(const Group& group, const Options& options) {
-  const Origin origin{options, group.state().roster};
+  const Origin origin{options, group.state().roster, group.state().network};
   std::vector<int> ranks(group.size());
   std::iota(ranks.begin(), ranks.end(), 0);
-  state_ = construct(connect_mesh(group, limits_for(origin)), origin, std::move(ranks));
+  state_ = construct(connect_mesh(group, limits_for(origin), options.node), origin, std::move(ranks));
 }
 
 Exchange::Exchange(std::shared_ptr<State> state) : state_(std::move(state)) {}

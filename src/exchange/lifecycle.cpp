@@ -102,7 +102,9 @@ void Lifecycle::raise_fault() {
 void Lifecycle::record(const Error& error) {
   if (fault_) return;
   fault_ = mesh_ ? mesh_->announce(error) : error;
-  if (backend_) backend_->halt();
+  if (!backend_) return;
+  backend_->halt();
+  if (backend_->hop) backend_->hop->halt();
 }
 
 void Lifecycle::catch_up() {

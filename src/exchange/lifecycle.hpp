@@ -22,6 +22,8 @@ struct Origin {
   /// As the caller gave them: some defaults depend on the number of ranks.
   Options options;
   std::shared_ptr<Roster> roster;
+  /// Its peers are the ranks of the group.
+  Network network = {};
   std::uint64_t earlier_aborts = roster->aborts;
 
   bool group_aborted() const noexcept { return roster->aborts != earlier_aborts; }

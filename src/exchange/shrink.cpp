@@ -20,7 +20,7 @@ Exchange Exchange::shrink(const std::function<std::vector<int>(const std::vector
 
   // The old mesh stays until the end: its goodbye would make a slower voter drop this rank.
   const std::unique_ptr<Mesh> old_mesh = old->close_for_shrink();
-  Endpoint endpoint;
+  Endpoint endpoint(origin.options.node);
   const Survivors survivors = vote(*old_mesh, endpoint.card(), limits);
   const int rank =
       static_cast<int>(std::ranges::find(survivors.ranks, state_->rank) - survivors.ranks.begin());

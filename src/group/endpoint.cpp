@@ -4,21 +4,26 @@
 #include <sys/stat.h>
 #include <sys/un.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cinttypes>
 #include <cstddef>
 #include <cstdio>
-#include <cstdlib>
+#include <cstring>
 #include <fstream>
 #include <string>
 #include <utility>
 
 #include "core/text.hpp"
 #include "group/system.hpp"
+#include "group/tcp.hpp"
+#include "group/wire.hpp"
 #include "moeferry/exchange.hpp"
 
 namespace moeferry {
 namespace {
+
+constexpr int kBacklog = 4 * kMaxRanks;
 
 struct Address {
   explicit Address(const Token& token) {
@@ -46,26 +51,40 @@ bool same_user(const UniqueFd& socket) {
 }
 
 /// The running kernel and the network namespace, to which abstract sockets are confined.
-std::string detect_node() {
-  std::string node;
-  std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), node);
-  if (node.empty()) {
+std::uint64_t detect_machine() {
+  std::string machine;
+  std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), machine);
+  if (machine.empty()) {
     char host[65] = {};
-    if (gethostname(host, sizeof(host) - 1) == 0) node = host;
+    if (gethostname(host, sizeof(host) - 1) == 0) machine = host;
   }
   struct stat network = {};
-  if (stat("/proc/self/ns/net", &network) == 0) node += text("/net:", network.st_ino);
+  if (stat("/proc/thread-self/ns/net", &network) == 0) machine += text("/net:", network.st_ino);
+  // FNV-1a, since std::hash may differ between the ranks' builds.
+  std::uint64_t hash = 0xcbf29ce484222325;
+  for (const unsigned char byte : machine) hash = (hash ^ byte) * 0x100000001b3;
+  return hash;
+}
+
+std::string node_name(const std::string& given) {
+  std::string node = given.empty() ? environment("MOEFERRY_NODE_ID") : given;
+  if (node.size() > sizeof(Card::node)) {
+    throw InvalidArgument(text(given.empty() ? "MOEFERRY_NODE_ID" : "node", " has ", node.size(),
+                               " characters, but may have at most ", sizeof(Card::node)));
+  }
   return node;
 }
 
-std::string node_id() {
-  const char* given = std::getenv("MOEFERRY_NODE_ID");
-  std::string node = given != nullptr && *given != '\0' ? given : detect_node();
-  if (node.size() > sizeof(Card::node)) {
-    throw InvalidArgument(
-        text("MOEFERRY_NODE_ID has ", node.size(), " characters, but may have at most ", sizeof(Card::node)));
+UniqueFd accept_from(const UniqueFd& listener) {
+  while (listener) {
+    UniqueFd socket(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    if (socket || errno == EAGAIN) return socket;
+    // These concern only the one connection.
+    constexpr std::array kPassing{EINTR,       ECONNABORTED, EPROTO,      ENETDOWN,
+                                  ENETUNREACH, EHOSTDOWN,    EHOSTUNREACH};
+    if (std::ranges::count(kPassing, errno) == 0) throw_errno("accept a peer's connection");
   }
-  return node;
+  return {};
 }
 
 template <std::size_t kSize>
@@ -75,38 +94,63 @@ void set_field(char (&field)[kSize], std::string_view value) {
 
 }  // namespace
 
-Endpoint::Endpoint() {
-  set_field(card_.release, text("moeferry ", version()));
-  if (const std::optional<Error> error = error_of([this] { open(); })) {
-    card_.problem_status = static_cast<std::int32_t>(error->status());
-    set_field(card_.problem, error->what());
-  }
+bool same_node(const Card& a, const Card& b) {
+  return a.machine == b.machine && std::memcmp(a.node, b.node, sizeof(a.node)) == 0;
 }
 
-void Endpoint::open() {
-  fill_random(&card_.address, sizeof(card_.address));
+Endpoint::Endpoint(const std::string& node) {
+  set_field(card_.release, text("moeferry ", version()));
+  std::optional<Error> error = error_of([&] { open_locally(node); });
+  if (error) {
+    card_.problem_status = static_cast<std::int16_t>(error->status());
+  } else {
+    // Only the cards will tell whether the network is needed.
+    error = error_of([this] { open_port(); });
+  }
+  if (error) set_field(card_.problem, error->what());
+}
+
+void Endpoint::open_locally(const std::string& node) {
+  fill_random(&card_.name, sizeof(card_.name));
   fill_random(&card_.secret, sizeof(card_.secret));
   fill_random(&card_.nonce, sizeof(card_.nonce));
-  socket_ = open_socket();
-  set_field(card_.node, node_id());
-  const Address address(card_.address);
-  if (bind(socket_.get(), address.get(), address.size) != 0) throw_errno("bind a local socket");
-  if (listen(socket_.get(), 2 * kMaxRanks) != 0) throw_errno("listen on a local socket");
+  local_ = open_socket();
+  set_field(card_.node, node_name(node));
+  card_.machine = detect_machine();
+  const Address address(card_.name);
+  if (bind(local_.get(), address.get(), address.size) != 0) throw_errno("bind a local socket");
+  if (listen(local_.get(), kBacklog) != 0) throw_errno("listen on a local socket");
+}
+
+void Endpoint::open_port() {
+  TcpListener listener = listen_on_tcp(kBacklog);
+  tcp_ = std::move(listener.socket);
+  card_.port = listener.port;
+  std::vector<IpAddress> addresses = offered_addresses();
+  addresses.resize(std::size(card_.addresses));
+  std::ranges::copy(addresses, card_.addresses);
 }
 
 std::optional<Link> Endpoint::accept() {
-  while (true) {
-    UniqueFd socket(accept4(socket_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
-    if (socket && same_user(socket)) return Link(std::move(socket));
-    if (socket || errno == EINTR || errno == ECONNABORTED) continue;
-    if (errno == EAGAIN) return std::nullopt;
-    throw_errno("accept a peer's connection");
+  while (UniqueFd socket = accept_from(local_)) {
+    if (same_user(socket)) return Link(std::move(socket));
   }
+  UniqueFd socket = accept_from(tcp_);
+  if (!socket) return std::nullopt;
+  tune_tcp(socket);
+  Link link(std::move(socket));
+  link.send(Message::Kind::kHello, bytes_of(card_.name));
+  return link;
 }
 
-std::optional<Link> dial(const Card& card) {
+void Endpoint::watch(std::vector<pollfd>& fds) const {
+  fds.push_back({local_.get(), POLLIN, 0});
+  if (tcp_) fds.push_back({tcp_.get(), POLLIN, 0});
+}
+
+std::optional<Link> dial_locally(const Card& card) {
   UniqueFd socket = open_socket();
-  const Address address(card.address);
+  const Address address(card.name);
   if (connect(socket.get(), address.get(), address.size) == 0) {
     return same_user(socket) ? Link(std::move(socket)) : Link();
   }

@@ -3,7 +3,10 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <string>
+#include <vector>
 
+#include "group/addresses.hpp"
 #include "group/link.hpp"
 #include "group/unique_fd.hpp"
 
@@ -15,38 +18,50 @@ using Token = std::array<std::uint64_t, 2>;
 struct Card {
   /// Text fields end with a zero byte, unless they are full.
   char release[32];
-  /// Equal for ranks that can reach each other's local sockets.
+  /// As the caller or MOEFERRY_NODE_ID gave it, if at all.
   char node[128];
-  /// Names the rank's abstract socket. Any process of the node can see it.
-  Token address;
+  /// Equal for ranks that can reach each other's local sockets.
+  std::uint64_t machine;
+  /// Of the rank's endpoint. It is no secret.
+  Token name;
   /// Shown by whoever talks to this rank.
   Token secret;
   std::uint64_t nonce;
+  /// For ranks of other nodes, best first. If they or the port are missing, `problem` says why.
+  IpAddress addresses[8];
+  std::uint16_t port;
   /// A rank that could not prepare still comes to the rendezvous, to tell the others why.
-  std::int32_t problem_status;
-  char problem[308];
+  std::int16_t problem_status;
+  char problem[172];
 };
 static_assert(sizeof(Card) == 512);
 
-/// A socket without a file, on which only processes of this user are accepted.
+/// Such ranks talk over local sockets, and can hand each other descriptors. All others use TCP.
+bool same_node(const Card& a, const Card& b);
+
+/// Where a rank is dialed during construction: a socket without a file, on which only processes of this user
+/// are accepted, and a TCP port, which answers with the endpoint's name.
 class Endpoint {
  public:
-  /// Failures go into the card.
-  Endpoint();
+  /// `node` is Options::node. Failures go into the card.
+  explicit Endpoint(const std::string& node = {});
 
   const Card& card() const noexcept { return card_; }
+  void close_port() { tcp_ = {}; }
   /// The next waiting connection, if any.
   std::optional<Link> accept();
-  int fd() const noexcept { return socket_.get(); }
+  void watch(std::vector<pollfd>& fds) const;
 
  private:
-  void open();
+  void open_locally(const std::string& node);
+  void open_port();
 
   Card card_ = {};
-  UniqueFd socket_;
+  UniqueFd local_;
+  UniqueFd tcp_;
 };
 
 /// An ended link if nobody of this user listens there; none if the listener is too busy for now.
-std::optional<Link> dial(const Card& card);
+std::optional<Link> dial_locally(const Card& card);
 
 }  // namespace moeferry

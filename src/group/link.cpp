@@ -1,6 +1,8 @@
 #include "group/link.hpp"
 
 #include <fcntl.h>
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
@@ -72,10 +74,22 @@ UniqueFd open_peer_process(int socket) {
 #endif
 }
 
+bool is_remote(int socket) {
+  int family = AF_UNIX;
+  socklen_t size = sizeof(family);
+  getsockopt(socket, SOL_SOCKET, SO_DOMAIN, &family, &size);
+  return family != AF_UNIX;
+}
+
+bool route_failed() { return errno == ETIMEDOUT || errno == EHOSTUNREACH || errno == ENETUNREACH; }
+
 }  // namespace
 
 Link::Link(UniqueFd socket)
-    : socket_(std::move(socket)), process_(open_peer_process(socket_.get())), ended_(false) {}
+    : socket_(std::move(socket)),
+      process_(open_peer_process(socket_.get())),
+      remote_(is_remote(socket_.get())),
+      ended_(false) {}
 
 void Link::send(Message::Kind kind, const std::string& body, int fd) {
   if (ended_) return;
@@ -87,7 +101,7 @@ void Link::send(Message::Kind kind, const std::string& body, int fd) {
 }
 
 bool Link::flush() {
-  while (!outgoing_.empty() && !ended_) {
+  while (!outgoing_.empty() && !ended_ && !cut_) {
     Outgoing& next = outgoing_.front();
     const ssize_t sent = send_some(socket_.get(), next.bytes, next.fd.get());
     if (sent >= 0) {
@@ -96,6 +110,8 @@ bool Link::flush() {
       if (next.bytes.empty()) outgoing_.pop_front();
     } else if (errno == EAGAIN || errno == ETOOMANYREFS || errno == ENOBUFS || errno == ENOMEM) {
       return false;
+    } else if (route_failed()) {
+      cut_ = true;
     } else if (errno != EINTR) {
       // Usually the peer has closed. If not, it must not wait for what was dropped.
       shutdown(socket_.get(), SHUT_WR);
@@ -104,6 +120,21 @@ bool Link::flush() {
   }
   outgoing_.clear();
   return true;
+}
+
+void Link::end() noexcept {
+  // This confirms a goodbye at once, where TCP would delay its acknowledgement.
+  if (remote_ && !ended_) shutdown(socket_.get(), SHUT_WR);
+  ended_ = true;
+}
+
+bool Link::delivered() {
+  if (!remote_) return true;
+  const bool flushed = flush();
+  while (receive()) continue;
+  int unconfirmed = 0;
+  return ended_ || cut_ ||
+         (flushed && (ioctl(socket_.get(), SIOCOUTQ, &unconfirmed) != 0 || unconfirmed == 0));
 }
 
 std::optional<Message> Link::receive() {
@@ -125,6 +156,7 @@ std::optional<Message> Link::receive() {
 bool Link::read_up_to(std::size_t bytes) {
   bool exited = false;
   while (!ended_ && partial_.size() < bytes) {
+    if (cut_) return false;
     char chunk[4096];
     Envelope envelope(chunk, std::min(sizeof(chunk), bytes - partial_.size()));
     const ssize_t got = recvmsg(socket_.get(), &envelope.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
@@ -135,6 +167,8 @@ bool Link::read_up_to(std::size_t bytes) {
       // Look once more after an exit: the last words may have come in between.
       exited = process_exited();
       if (!exited) return false;
+    } else if (got < 0 && route_failed()) {
+      cut_ = true;
     } else if (got == 0 || errno != EINTR) {
       end();
     }
@@ -148,7 +182,7 @@ bool Link::process_exited() const {
 }
 
 void Link::watch(std::vector<pollfd>& fds) const {
-  if (ended_) return;
+  if (ended_ || cut_) return;
   fds.push_back({socket_.get(), POLLIN, 0});
   if (process_) fds.push_back({process_.get(), POLLIN, 0});
 }

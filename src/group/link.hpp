@@ -47,7 +47,10 @@ class Link {
 
   /// The peer has closed, died or broken the framing, and receive() has nothing more.
   bool ended() const noexcept { return ended_; }
-  void end() noexcept { ended_ = true; }
+  void end() noexcept;
+  /// Whether the link can be closed without losing what was sent. Closing a TCP socket resets the connection
+  /// if the peer still talks, and drops what the peer's kernel has not confirmed. Discards what arrives.
+  bool delivered();
   /// Adds the descriptors that become readable when receive() has news.
   void watch(std::vector<pollfd>& fds) const;
 
@@ -63,7 +66,10 @@ class Link {
   UniqueFd socket_;
   /// A child that the peer forked keeps its socket open, so its death is watched as well.
   UniqueFd process_;
+  bool remote_ = false;
   bool ended_ = true;
+  /// TCP has given up on the route. That says nothing about the peer, so the link just stays silent.
+  bool cut_ = false;
   std::deque<Outgoing> outgoing_;
   std::string partial_;
   UniqueFd partial_fd_;

@@ -16,6 +16,8 @@ using Kind = Message::Kind;
 
 /// How long a rank that is itself waiting gets to say so.
 constexpr Seconds kPingPatience{0.3};
+/// Enough for TCP to send a lost goodbye once more.
+constexpr Seconds kDeliveryPatience{0.3};
 /// A peer cannot begin a step before this rank has begun the previous one.
 constexpr std::size_t kMaxStepsAhead = 2;
 
@@ -33,12 +35,28 @@ PeerTimeout late_for_construction(const std::vector<int>& ranks, Seconds timeout
 
 Aborted interruption_of(int rank) { return Aborted(text("rank ", rank, " was interrupted"), {rank}); }
 
-Mesh::Mesh(int rank, int size, std::uint64_t id, WaitLimits limits, std::shared_ptr<ThreadHub> hub)
-    : rank_(rank), id_(id), peers_(size), limits_(std::move(limits)), hub_(std::move(hub)) {}
+Mesh::Mesh(int rank, std::vector<int> machines, std::uint64_t id, WaitLimits limits,
+           std::shared_ptr<ThreadHub> hub)
+    : rank_(rank),
+      machines_(std::move(machines)),
+      id_(id),
+      peers_(machines_.size()),
+      limits_(std::move(limits)),
+      hub_(std::move(hub)) {}
 
 Mesh::~Mesh() {
   // If even this fails, the peers see the connection end.
-  error_of([this] { broadcast(Kind::kGoodbye); });
+  error_of([this] {
+    broadcast(Kind::kGoodbye);
+    const Deadline deadline(kDeliveryPatience);
+    for (Peer& peer : peers_) {
+      while (peer.link && !peer.link->delivered() && !deadline.passed()) {
+        std::vector<pollfd> fds;
+        peer.link->watch(fds);
+        wait_readable(std::move(fds), std::chrono::milliseconds(1));
+      }
+    }
+  });
 }
 
 void Mesh::add_link(int rank, Link link) {
@@ -48,17 +66,17 @@ void Mesh::add_link(int rank, Link link) {
 
 std::vector<std::string> Mesh::all_gather_bytes(const std::string& mine) {
   std::vector<std::string> all;
-  for (Message& message : take_step(mine, -1)) all.push_back(std::move(message.body));
+  for (Message& message : take_step(mine)) all.push_back(std::move(message.body));
   return all;
 }
 
-std::vector<UniqueFd> Mesh::share(int fd) {
+std::vector<UniqueFd> Mesh::share(int fd, const std::vector<int>& circle) {
   std::vector<UniqueFd> all;
-  for (Message& message : take_step({}, fd)) all.push_back(std::move(message.fd));
+  for (Message& message : take_step({}, fd, circle)) all.push_back(std::move(message.fd));
   together([&] {
     all[rank_] = UniqueFd(fcntl(fd, F_DUPFD_CLOEXEC, 0));
     if (!all[rank_]) throw_errno("duplicate a descriptor");
-    for (int rank = 0; rank < size(); ++rank) {
+    for (const int rank : circle) {
       if (all[rank]) continue;
       throw SystemError(text("the descriptor of rank ", rank, " did not arrive (is ulimit -n too low?)"));
     }
@@ -66,10 +84,12 @@ std::vector<UniqueFd> Mesh::share(int fd) {
   return all;
 }
 
-std::vector<std::shared_ptr<void>> Mesh::share_object(const std::shared_ptr<void>& mine) {
+std::vector<std::shared_ptr<void>> Mesh::share_object(const std::shared_ptr<void>& mine,
+                                                      const std::vector<int>& circle) {
   together([&] { hub_->lend(id_, rank_, mine); });
   std::vector<std::shared_ptr<void>> all;
-  together([&] { all = hub_->borrow(id_); });
+  together([&] { all = hub_->borrow(id_, circle); });
+  all.resize(size());
   return all;
 }
 
@@ -90,9 +110,15 @@ void Mesh::together(const std::function<void()>& step) {
   Error(first->status(), text(name_ranks(failed_alike), ": ", first->what()), failed).raise();
 }
 
-std::vector<Message> Mesh::take_step(const std::string& body, int fd) {
+std::vector<Message> Mesh::take_step(const std::string& body, int fd, const std::vector<int>& circle) {
   if (fault_) fault_->raise();
-  if (const std::optional<Error> error = error_of([&] { broadcast(Kind::kStep, body, fd); })) {
+  const std::optional<Error> error = error_of([&] {
+    for (int rank = 0; rank < size(); ++rank) {
+      std::optional<Link>& link = peers_[rank].link;
+      if (link) link->send(Kind::kStep, body, std::ranges::count(circle, rank) != 0 ? fd : -1);
+    }
+  });
+  if (error) {
     announce(Error(error->status(), text("rank ", rank_, ": ", error->what()), {rank_})).raise();
   }
   peers_[rank_].steps.push_back({Kind::kStep, body, {}});
@@ -218,9 +244,9 @@ void Mesh::adopt(const Error& error) {
 
 void Mesh::send_vote(const std::string& vote) { broadcast(Kind::kVote, vote); }
 
-void Mesh::broadcast(Kind kind, const std::string& body, int fd) {
+void Mesh::broadcast(Kind kind, const std::string& body) {
   for (Peer& peer : peers_) {
-    if (peer.link) peer.link->send(kind, body, fd);
+    if (peer.link) peer.link->send(kind, body);
   }
 }
 

@@ -32,16 +32,19 @@ class Mesh {
   };
 
   /// Has no links yet: see rendezvous.hpp. `hub` is null unless the ranks are threads of one group.
-  Mesh(int rank, int size, std::uint64_t id, WaitLimits limits, std::shared_ptr<ThreadHub> hub);
+  Mesh(int rank, std::vector<int> machines, std::uint64_t id, WaitLimits limits,
+       std::shared_ptr<ThreadHub> hub);
   Mesh(const Mesh&) = delete;
   Mesh& operator=(const Mesh&) = delete;
-  /// Says goodbye.
+  /// Says goodbye, and gives the network a moment to deliver that.
   ~Mesh();
 
   int rank() const noexcept { return rank_; }
   int size() const noexcept { return static_cast<int>(peers_.size()); }
   /// Random, never 0, and equal on all ranks.
   std::uint64_t id() const noexcept { return id_; }
+  /// For each rank, the lowest one that has its machine, network namespace and node name.
+  const std::vector<int>& machines() const noexcept { return machines_; }
   const std::shared_ptr<ThreadHub>& hub() const noexcept { return hub_; }
   const WaitLimits& limits() const noexcept { return limits_; }
 
@@ -62,10 +65,12 @@ class Mesh {
   }
   /// Sizes may differ, up to Link::kMaxBodyBytes.
   std::vector<std::string> all_gather_bytes(const std::string& mine);
-  /// Every rank's descriptor, this one's included.
-  std::vector<UniqueFd> share(int fd);
-  /// Every rank's object. Only for ranks that have a hub().
-  std::vector<std::shared_ptr<void>> share_object(const std::shared_ptr<void>& mine);
+  /// By rank, the descriptors of `circle`: ranks of one machine, this one among them, that all pass that
+  /// list.
+  std::vector<UniqueFd> share(int fd, const std::vector<int>& circle);
+  /// The same for objects. Only for ranks that have a hub().
+  std::vector<std::shared_ptr<void>> share_object(const std::shared_ptr<void>& mine,
+                                                  const std::vector<int>& circle);
   /// Runs a local step. If it throws on any rank, every rank throws that error, naming that rank.
   void together(const std::function<void()>& step);
 
@@ -96,15 +101,16 @@ class Mesh {
     bool answered_ping = false;
   };
 
-  std::vector<Message> take_step(const std::string& body, int fd);
+  std::vector<Message> take_step(const std::string& body, int fd = -1, const std::vector<int>& circle = {});
   void await_step();
   std::vector<int> missing_from_step();
   [[noreturn]] void fail_silent(const std::vector<int>& missing);
   bool take_in(Peer& peer, Message message);
   void adopt(const Error& error);
-  void broadcast(Message::Kind kind, const std::string& body = {}, int fd = -1);
+  void broadcast(Message::Kind kind, const std::string& body = {});
 
   int rank_;
+  std::vector<int> machines_;
   std::uint64_t id_;
   std::vector<Peer> peers_;
   WaitLimits limits_;

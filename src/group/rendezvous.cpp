@@ -8,6 +8,7 @@
 
 #include "core/disagreement.hpp"
 #include "core/text.hpp"
+#include "group/dialer.hpp"
 #include "group/group_state.hpp"
 #include "group/system.hpp"
 #include "group/thread_hub.hpp"
@@ -17,6 +18,9 @@ namespace {
 
 /// After a failure a rank still accepts latecomers for this long, so that they learn the cause from it.
 constexpr Seconds kLinger{1.0};
+/// How long a higher rank has to dial before this rank dials it, inside a node and across nodes.
+constexpr Seconds kLocalTurn{0.05};
+constexpr Seconds kRemoteTurn{0.5};
 
 template <std::size_t kSize>
 std::string field_text(const char (&field)[kSize]) {
@@ -41,41 +45,52 @@ void check_cards(int rank, const Card& mine, const std::vector<Card>& cards) {
           text("rank ", peer, ": ", field_text(card.problem)), {peer})
         .raise();
   }
+}
 
-  std::vector<int> elsewhere;
-  for (int peer = 0; peer < std::ssize(cards); ++peer) {
-    if (field_text(cards[peer].node) != field_text(cards[0].node)) elsewhere.push_back(peer);
+std::vector<int> machines_of(const std::vector<Card>& cards) {
+  std::vector<int> machines;
+  for (const Card& card : cards) {
+    const auto first = std::ranges::find_if(cards, [&](const Card& other) { return same_node(card, other); });
+    machines.push_back(static_cast<int>(first - cards.begin()));
   }
-  if (elsewhere.empty()) return;
-  throw InvalidArgument(
-      text("the ranks of an exchange must share one node and network namespace, but rank 0 is on '",
-           field_text(cards[0].node), "' and rank ", elsewhere[0], " on '",
-           field_text(cards[elsewhere[0]].node), "' (MOEFERRY_NODE_ID overrides what is detected)"),
-      elsewhere);
+  return machines;
+}
+
+void check_ports(const std::vector<Card>& cards) {
+  const bool one_machine = std::ranges::count(cards, cards[0].machine, &Card::machine) == std::ssize(cards);
+  std::vector<int> hidden;
+  for (int peer = 0; peer < std::ssize(cards); ++peer) {
+    if (cards[peer].port == 0 || (!one_machine && cards[peer].addresses[0] == IpAddress{}))
+      hidden.push_back(peer);
+  }
+  if (hidden.empty()) return;
+  const Card& first = cards[hidden[0]];
+  Error(first.port == 0 ? Status::kSystem : Status::kInvalidArgument,
+        text("other nodes cannot reach rank ", hidden[0], ": ", field_text(first.problem)), hidden)
+      .raise();
 }
 
 /// Makes one rank's links. Of each pair the higher rank dials, and each side shows the other's secret.
 class Connector {
  public:
   Connector(Mesh& mesh, Endpoint& endpoint, const std::vector<Card>& cards)
-      : mesh_(mesh), endpoint_(endpoint), cards_(cards), dialed_(cards.size()) {}
+      : mesh_(mesh), endpoint_(endpoint), cards_(cards), dialers_(cards.size()), dialed_(cards.size()) {}
 
   void run() {
     const WaitLimits& limits = mesh_.limits();
     Deadline deadline(limits.timeout);
-    const Deadline quiet_start(WaitLimits::kSlice);
     while (true) {
       // Read first: a rank that was itself frozen must look at its sockets once more before it blames anyone.
       const bool expired = deadline.passed();
-      advance(quiet_start.passed());
+      advance();
       mesh_.pump();
       const std::vector<int> unlinked = peers_where([&](int peer) { return !mesh_.linked(peer); });
       if (unlinked.empty()) return;
       const std::vector<int> lost = peers_where([&](int peer) { return mesh_.gone(peer); });
-      if (!lost.empty()) mesh_.announce(lost_in_construction(lost));
+      if (!lost.empty()) mesh_.announce(with_history(lost_in_construction(lost)));
       if (!mesh_.fault() && limits.is_interrupted()) mesh_.announce(interruption_of(mesh_.rank()));
       if (mesh_.fault()) deadline.shorten_to(kLinger);
-      if (expired) mesh_.announce(late_for_construction(unlinked, limits.timeout)).raise();
+      if (expired) mesh_.announce(with_history(late_for_construction(unlinked, limits.timeout))).raise();
       wait_readable(watched(), std::min(deadline.left(), WaitLimits::kSlice));
     }
   }
@@ -91,12 +106,14 @@ class Connector {
   }
 
   /// A higher rank that is late is dialed too, but only to notice its death.
-  void advance(bool watch_higher_ranks) {
+  void advance() {
     for (const int peer : peers_where([&](int rank) { return !mesh_.linked(rank); })) {
       const bool lower = peer < mesh_.rank();
       std::optional<Link>& link = dialed_[peer];
-      if (!link && (lower || watch_higher_ranks)) {
-        link = dial(cards_[peer]);
+      const Card& mine = cards_[mesh_.rank()];
+      if (!link && (lower || (same_node(mine, cards_[peer]) ? local_turn_ : remote_turn_).passed())) {
+        if (!dialers_[peer]) dialers_[peer].emplace(mine, cards_[peer]);
+        link = dialers_[peer]->advance();
         if (link && lower) greet(*link, peer);
       }
       if (!link) continue;
@@ -111,9 +128,29 @@ class Connector {
     // Before giving up on a rank, see whether it dialed and left word.
     admit_callers();
     for (int peer = 0; peer < mesh_.size(); ++peer) {
-      if (dialed_[peer] && dialed_[peer]->ended() && !mesh_.linked(peer)) mesh_.add_link(peer, Link());
+      if (dialed_[peer] && dialed_[peer]->ended() && !mesh_.linked(peer)) give_up_on(peer);
       if (mesh_.linked(peer)) dialed_[peer].reset();
     }
+  }
+
+  void give_up_on(int peer) {
+    if (dialers_[peer]->unreachable()) {
+      mesh_.announce(with_history(SystemError(text("there is no route to rank ", peer), {peer})));
+    }
+    mesh_.add_link(peer, Link());
+  }
+
+  /// Adds the addresses that were tried for the first of the blamed ranks that has any.
+  Error with_history(const Error& error) const {
+    for (const int peer : error.ranks()) {
+      const std::string history = dialers_[peer] ? dialers_[peer]->history() : "";
+      if (history.empty()) continue;
+      return {error.status(),
+              text(error.what(), "; rank ", mesh_.rank(), " dialed rank ", peer, " at ", history,
+                   "; MOEFERRY_SOCKET_IFNAME chooses the interfaces"),
+              error.ranks()};
+    }
+    return error;
   }
 
   void admit_callers() {
@@ -151,9 +188,10 @@ class Connector {
 
   std::vector<pollfd> watched() const {
     std::vector<pollfd> fds = mesh_.watched();
-    fds.push_back({endpoint_.fd(), POLLIN, 0});
-    for (const std::optional<Link>& link : dialed_) {
-      if (link) link->watch(fds);
+    endpoint_.watch(fds);
+    for (const int peer : peers_where([&](int rank) { return !mesh_.linked(rank); })) {
+      if (dialers_[peer]) dialers_[peer]->watch(fds);
+      if (dialed_[peer]) dialed_[peer]->watch(fds);
     }
     for (const Link& link : callers_) link.watch(fds);
     return fds;
@@ -162,6 +200,9 @@ class Connector {
   Mesh& mesh_;
   Endpoint& endpoint_;
   const std::vector<Card>& cards_;
+  const Deadline local_turn_{kLocalTurn};
+  const Deadline remote_turn_{kRemoteTurn};
+  std::vector<std::optional<Dialer>> dialers_;
   std::vector<std::optional<Link>> dialed_;
   /// Accepted, but yet to say who they are.
   std::list<Link> callers_;
@@ -187,8 +228,8 @@ std::uint64_t mesh_id_of(const std::vector<Card>& cards) {
   return (sum >> 1) | 1;
 }
 
-std::unique_ptr<Mesh> connect_mesh(const Group& group, const WaitLimits& limits) {
-  Endpoint endpoint;
+std::unique_ptr<Mesh> connect_mesh(const Group& group, const WaitLimits& limits, const std::string& node) {
+  Endpoint endpoint(node);
   const std::vector<Card> cards = gather_cards(group.state(), endpoint.card(), limits);
   return connect_mesh(group.rank(), endpoint, cards, limits, group.state().hub);
 }
@@ -196,8 +237,13 @@ std::unique_ptr<Mesh> connect_mesh(const Group& group, const WaitLimits& limits)
 std::unique_ptr<Mesh> connect_mesh(int rank, Endpoint& endpoint, const std::vector<Card>& cards,
                                    const WaitLimits& limits, std::shared_ptr<ThreadHub> hub) {
   check_cards(rank, endpoint.card(), cards);
-  auto mesh =
-      std::make_unique<Mesh>(rank, static_cast<int>(cards.size()), mesh_id_of(cards), limits, std::move(hub));
+  const std::vector<int> machines = machines_of(cards);
+  if (std::ranges::max(machines) == 0) {
+    endpoint.close_port();
+  } else {
+    check_ports(cards);
+  }
+  auto mesh = std::make_unique<Mesh>(rank, machines, mesh_id_of(cards), limits, std::move(hub));
   try {
     Connector(*mesh, endpoint, cards).run();
   } catch (const SystemError& error) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "group/endpoint.hpp"
@@ -16,8 +17,9 @@ struct Hello {
   std::int64_t sender;
 };
 
-/// Collective. Calls the group's all-gather once, then links every pair of ranks.
-std::unique_ptr<Mesh> connect_mesh(const Group& group, const WaitLimits& limits);
+/// Collective. Calls the group's all-gather once, then links every pair of ranks. `node` is Options::node.
+std::unique_ptr<Mesh> connect_mesh(const Group& group, const WaitLimits& limits,
+                                   const std::string& node = {});
 
 /// Links ranks that have each other's cards already. `cards[rank]` is `endpoint`'s.
 std::unique_ptr<Mesh> connect_mesh(int rank, Endpoint& endpoint, const std::vector<Card>& cards,

@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <string>
 #include <system_error>
 #include <utility>
@@ -38,6 +39,11 @@ void throw_errno(std::string_view action) {
   const int code = errno;
   throw SystemError(text("cannot ", action, ": ", std::generic_category().message(code),
                          code == EMFILE ? " (raise the limit with ulimit -n)" : ""));
+}
+
+std::string environment(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr ? value : "";
 }
 
 void fill_random(void* out, std::size_t bytes) {

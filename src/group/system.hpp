@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <functional>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <thread>
 
@@ -12,6 +13,9 @@ namespace moeferry {
 
 /// Throws a SystemError that says "cannot <action>" and gives errno's reason.
 [[noreturn]] void throw_errno(std::string_view action);
+
+/// Empty if the variable is not set.
+std::string environment(const char* variable);
 
 void fill_random(void* out, std::size_t bytes);
 

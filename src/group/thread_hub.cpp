@@ -57,12 +57,12 @@ void ThreadHub::lend(std::uint64_t key, int rank, const std::shared_ptr<void>& o
   lent_[{key, rank}] = object;
 }
 
-std::vector<std::shared_ptr<void>> ThreadHub::borrow(std::uint64_t key) {
+std::vector<std::shared_ptr<void>> ThreadHub::borrow(std::uint64_t key, const std::vector<int>& ranks) {
   const std::lock_guard lock(mutex_);
-  std::vector<std::shared_ptr<void>> all;
-  for (auto entry = lent_.lower_bound({key, 0}); entry != lent_.end() && entry->first.first == key; ++entry) {
-    all.push_back(entry->second.lock());
-    if (!all.back()) throw lost_in_construction({entry->first.second});
+  std::vector<std::shared_ptr<void>> all(size_);
+  for (const int rank : ranks) {
+    all[rank] = lent_[{key, rank}].lock();
+    if (!all[rank]) throw lost_in_construction({rank});
   }
   return all;
 }

@@ -26,8 +26,8 @@ class ThreadHub {
 
   /// Offers `object` under `key` for as long as it lives.
   void lend(std::uint64_t key, int rank, const std::shared_ptr<void>& object);
-  /// What every rank has lent under `key`.
-  std::vector<std::shared_ptr<void>> borrow(std::uint64_t key);
+  /// By rank, what `ranks` have lent under `key`. Null for the others.
+  std::vector<std::shared_ptr<void>> borrow(std::uint64_t key, const std::vector<int>& ranks);
 
  private:
   struct Round {

@@ -9,6 +9,6 @@ namespace moeferry {
 
 /// Collective. The arenas lie at equal distances in one range of addresses, so a kernel needs no table of
 /// them.
-Arenas map_cuda_arenas(Mesh& mesh, int device, std::int64_t bytes);
+Arenas map_cuda_arenas(Mesh& mesh, const Topology& topology, int device, std::int64_t bytes);
 
 }  // namespace moeferry

@@ -19,6 +19,7 @@ CudaDriver load_driver() {
   CudaDriver driver{};
   find(driver.error_string, "cuGetErrorString");
   find(driver.context_state, "cuDevicePrimaryCtxGetState");
+  find(driver.attribute, "cuDeviceGetAttribute");
   find(driver.granularity, "cuMemGetAllocationGranularity");
   find(driver.create, "cuMemCreate");
   find(driver.release, "cuMemRelease");

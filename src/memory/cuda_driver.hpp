@@ -9,6 +9,7 @@ namespace moeferry {
 struct CudaDriver {
   decltype(&cuGetErrorString) error_string;
   decltype(&cuDevicePrimaryCtxGetState) context_state;
+  decltype(&cuDeviceGetAttribute) attribute;
   decltype(&cuMemGetAllocationGranularity) granularity;
   decltype(&cuMemCreate) create;
   decltype(&cuMemRelease) release;

@@ -42,29 +42,30 @@ std::shared_ptr<void> map_arena(const UniqueFd& fd, std::int64_t bytes, int owne
   return {base, [bytes](void* address) { munmap(address, bytes); }};
 }
 
-Mappings map_between_processes(Mesh& mesh, std::int64_t bytes) {
+Mappings map_between_processes(Mesh& mesh, const std::vector<int>& node, std::int64_t bytes) {
   UniqueFd mine;
   mesh.together([&] { mine = create_arena(bytes); });
-  const std::vector<UniqueFd> all = mesh.share(mine.get());
-  Mappings mappings;
+  const std::vector<UniqueFd> all = mesh.share(mine.get(), node);
+  Mappings mappings(mesh.size());
   mesh.together([&] {
-    for (int rank = 0; rank < mesh.size(); ++rank) mappings.push_back(map_arena(all[rank], bytes, rank));
+    for (const int rank : node) mappings[rank] = map_arena(all[rank], bytes, rank);
   });
   return mappings;
 }
 
 /// One address for each arena saves page tables, and lets ThreadSanitizer see races between ranks.
-Mappings map_between_threads(Mesh& mesh, std::int64_t bytes) {
+Mappings map_between_threads(Mesh& mesh, const std::vector<int>& node, std::int64_t bytes) {
   std::shared_ptr<void> mine;
   mesh.together([&] { mine = map_arena(create_arena(bytes), bytes, mesh.rank()); });
-  return mesh.share_object(mine);
+  return mesh.share_object(mine, node);
 }
 
 }  // namespace
 
-Arenas map_host_arenas(Mesh& mesh, std::int64_t bytes) {
-  const auto mappings = std::make_shared<Mappings>(mesh.hub() ? map_between_threads(mesh, bytes)
-                                                              : map_between_processes(mesh, bytes));
+Arenas map_host_arenas(Mesh& mesh, const Topology& topology, std::int64_t bytes) {
+  const std::vector<int>& node = topology.ranks_of(topology.node_of(mesh.rank()));
+  const auto mappings = std::make_shared<Mappings>(mesh.hub() ? map_between_threads(mesh, node, bytes)
+                                                              : map_between_processes(mesh, node, bytes));
   Arenas arenas;
   for (const std::shared_ptr<void>& mapping : *mappings)
     arenas.base.push_back(static_cast<std::byte*>(mapping.get()));

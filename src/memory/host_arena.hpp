@@ -9,6 +9,6 @@ namespace moeferry {
 class Mesh;
 
 /// Collective. The memory has no name, so it goes with its last mapping and only the mesh can hand it on.
-Arenas map_host_arenas(Mesh& mesh, std::int64_t bytes);
+Arenas map_host_arenas(Mesh& mesh, const Topology& topology, std::int64_t bytes);
 
 }  // namespace moeferry

@@ -58,6 +58,7 @@ class FakeDevice : public Backend {
   Monitor& monitor() noexcept override { return monitor_; }
   void read_counters(Counters&) override {}
   const Arenas& arenas() const noexcept override { return arenas_; }
+  std::shared_ptr<Private> private_state() const override { return nullptr; }
 
  private:
   std::shared_ptr<Journal> journal_;

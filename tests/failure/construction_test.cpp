@@ -80,7 +80,8 @@ TEST(Construction, OneRanksBadSettingFailsAll) {
         cannot_construct(me.group(), cpu_options(), Status::kInvalidArgument, {0}, {"NODE_ID", "200"}));
 
     setenv("MOEFERRY_NODE_ID", me.rank == 2 ? "east" : "west", 1);
-    EXPECT_TRUE(cannot_construct(me.group(), cpu_options(), Status::kInvalidArgument, {2}, {"east", "west"}));
+    EXPECT_TRUE(cannot_construct(me.group(), cpu_options(), Status::kInvalidArgument, {0, 1, 2},
+                                 {"2 nodes", "Network", "ranks 0 and 2"}));
   });
 }
 
@@ -142,7 +143,7 @@ TEST(Construction, ACallerWithoutTheSecretIsTurnedAway) {
 
   Token guess = cards[0].secret;
   guess[1] ^= 1;
-  Link stranger = *dial(cards[0]);
+  Link stranger = *dial_locally(cards[0]);
   stranger.send(Message::Kind::kHello, bytes_of(Hello{guess, mesh_id_of(cards), 1}));
   for (const Deadline deadline(Seconds{10}); !stranger.ended() && !deadline.passed(); sleep_seconds(0.001)) {
     EXPECT_FALSE(stranger.receive());
@@ -154,24 +155,25 @@ TEST(Construction, ACallerWithoutTheSecretIsTurnedAway) {
 TEST(Construction, ChecksTheArenaThatAPeerHandsOver) {
   run_job(2, [](const Member& me) {
     const std::unique_ptr<Mesh> mesh = connect_mesh(me.group(), kLimits);
-    EXPECT_TRUE(
-        fails([&] { map_host_arenas(*mesh, 4096 << me.rank); }, Status::kMismatch, {0, 1}, {"4096", "8192"}));
+    EXPECT_TRUE(fails([&] { map_host_arenas(*mesh, Topology({0, 0}), 4096 << me.rank); }, Status::kMismatch,
+                      {0, 1}, {"4096", "8192"}));
 
     const auto hand_over_unsealed = [&] {
       const UniqueFd unsealed(memfd_create("unsealed", 0));
       mesh->together([&] { ASSERT_EQ(ftruncate(unsealed.get(), 4096), 0); });
-      mesh->share(unsealed.get());
+      mesh->share(unsealed.get(), {0, 1});
       mesh->together([] {});
     };
-    EXPECT_TRUE(fails([&] { me.rank == 0 ? void(map_host_arenas(*mesh, 4096)) : hand_over_unsealed(); },
-                      Status::kSystem, {0}, {"rank 1", "not sealed"}));
+    EXPECT_TRUE(fails(
+        [&] { me.rank == 0 ? void(map_host_arenas(*mesh, Topology({0, 0}), 4096)) : hand_over_unsealed(); },
+        Status::kSystem, {0}, {"rank 1", "not sealed"}));
   });
 }
 
 TEST(Construction, ThreadsShareOneMappingOfEachArena) {
   run_threads(3, [](const Group& group) {
     const std::unique_ptr<Mesh> mesh = connect_mesh(group, kLimits);
-    const Arenas arenas = map_host_arenas(*mesh, 4096);
+    const Arenas arenas = map_host_arenas(*mesh, Topology({0, 0, 0}), 4096);
     EXPECT_EQ(mesh->all_gather(arenas.base[group.rank()]), arenas.base);
     EXPECT_EQ(mesh->all_gather(mesh->id()), std::vector(3, mesh->id()));
   });

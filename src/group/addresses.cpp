@@ -1,0 +1,137 @@
+#include "group/addresses.hpp"
+
+#include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <set>
+#include <tuple>
+
+#include "core/text.hpp"
+#include "group/system.hpp"
+
+namespace moeferry {
+namespace {
+
+constexpr std::size_t kV4Offset = 12;
+constexpr IpAddress kV4Prefix{{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff}};
+/// Bridges and tunnels for containers and virtual machines, which seldom lead to another machine.
+constexpr std::string_view kVirtualInterfaces = "docker,br-,virbr,lxc,lxd,podman,cni,flannel,cali,kube,tun";
+
+IpAddress from_v4(const in_addr& v4) {
+  IpAddress address = kV4Prefix;
+  std::memcpy(&address.bytes[kV4Offset], &v4, sizeof(v4));
+  return address;
+}
+
+/// Neither loopback nor an IPv6 address that holds only with the number of an interface.
+bool means_the_same_elsewhere(const IpAddress& address) {
+  if (address.is_v4()) return address.bytes[kV4Offset] != 127;
+  const bool link_local = address.bytes[0] == 0xfe && (address.bytes[1] & 0xc0) == 0x80;
+  return !link_local && address != IpAddress::parse("::1");
+}
+
+/// 169.254.0.0/16, which usually leads to a management controller.
+bool self_assigned(const IpAddress& address) {
+  return address.is_v4() && address.bytes[kV4Offset] == 169 && address.bytes[kV4Offset + 1] == 254;
+}
+
+bool take_prefix(std::string_view& filter, char sign) {
+  const bool present = filter.starts_with(sign);
+  if (present) filter.remove_prefix(1);
+  return present;
+}
+
+/// The place in `list` of the first entry that matches; -1 if none does.
+int place_in(std::string_view list, std::string_view name, bool whole) {
+  for (int place = 0; !list.empty(); ++place) {
+    const std::string_view entry = list.substr(0, list.find(','));
+    if (!entry.empty() && (whole ? name == entry : name.starts_with(entry))) return place;
+    list.remove_prefix(std::min(list.size(), entry.size() + 1));
+  }
+  return -1;
+}
+
+}  // namespace
+
+IpAddress IpAddress::parse(const char* numbers) {
+  if (in_addr v4 = {}; inet_pton(AF_INET, numbers, &v4) == 1) return from_v4(v4);
+  IpAddress address = {};
+  if (inet_pton(AF_INET6, numbers, address.bytes.data()) == 1) return address;
+  throw InvalidArgument(text("'", numbers, "' is not an IP address"));
+}
+
+bool IpAddress::is_v4() const noexcept {
+  return std::equal(bytes.begin(), bytes.begin() + kV4Offset, kV4Prefix.bytes.begin());
+}
+
+std::string IpAddress::with_port(int port) const {
+  char numbers[INET6_ADDRSTRLEN] = {};
+  inet_ntop(is_v4() ? AF_INET : AF_INET6, &bytes[is_v4() ? kV4Offset : 0], numbers, sizeof(numbers));
+  return is_v4() ? text(numbers, ":", port) : text("[", numbers, "]:", port);
+}
+
+std::vector<Interface> local_interfaces() {
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) throw_errno("list the network interfaces");
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
+  std::vector<Interface> interfaces;
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_UP) == 0) continue;
+    if (entry->ifa_addr->sa_family == AF_INET) {
+      interfaces.push_back(
+          {entry->ifa_name, from_v4(reinterpret_cast<sockaddr_in*>(entry->ifa_addr)->sin_addr)});
+    } else if (entry->ifa_addr->sa_family == AF_INET6) {
+      IpAddress address = {};
+      std::memcpy(&address, &reinterpret_cast<sockaddr_in6*>(entry->ifa_addr)->sin6_addr, sizeof(address));
+      interfaces.push_back({entry->ifa_name, address});
+    }
+  }
+  return interfaces;
+}
+
+std::vector<IpAddress> choose_addresses(std::vector<Interface> interfaces, std::string_view filter) {
+  const bool excludes = take_prefix(filter, '^') || filter.empty();
+  const bool whole = take_prefix(filter, '=');
+  std::erase_if(interfaces, [&](const Interface& interface) {
+    const bool listed = place_in(filter, interface.name, whole) >= 0;
+    return listed == excludes || !means_the_same_elsewhere(interface.address) ||
+           (!listed && self_assigned(interface.address));
+  });
+  std::ranges::stable_sort(interfaces, {}, [&](const Interface& interface) {
+    return std::tuple(place_in(filter, interface.name, whole),
+                      place_in(kVirtualInterfaces, interface.name, false) >= 0, !interface.address.is_v4());
+  });
+  std::vector<IpAddress> addresses;
+  addresses.reserve(interfaces.size());
+  for (const Interface& interface : interfaces) addresses.push_back(interface.address);
+  return addresses;
+}
+
+std::vector<IpAddress> offered_addresses() {
+  std::string filter;
+  std::string origin;
+  for (const std::string_view user : {"MOEFERRY", "NCCL", "GLOO"}) {
+    const std::string variable = text(user, "_SOCKET_IFNAME");
+    const std::string value = environment(variable.c_str());
+    if (value.empty()) continue;
+    filter = user == "GLOO" ? "=" + value : value;
+    origin = text(" that ", variable, "=", value, " selects");
+    break;
+  }
+  const std::vector<Interface> interfaces = local_interfaces();
+  std::vector<IpAddress> addresses = choose_addresses(interfaces, filter);
+  if (!addresses.empty()) return addresses;
+  std::set<std::string> names;
+  std::string listed;
+  for (const Interface& interface : interfaces) {
+    if (names.insert(interface.name).second) listed += text(" ", interface.name);
+  }
+  throw InvalidArgument(text("no interface", origin, " has an address for other machines (up:",
+                             listed.empty() ? " none" : listed, ")"));
+}
+
+}  // namespace moeferry

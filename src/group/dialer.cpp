@@ -1,0 +1,99 @@
+#include "group/dialer.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "core/text.hpp"
+#include "group/wire.hpp"
+
+namespace moeferry {
+namespace {
+
+/// How long an address that stays silent has the field to itself.
+constexpr Seconds kHeadStart{0.5};
+
+std::vector<IpAddress> addresses_to_try(const Card& mine, const Card& theirs) {
+  if (mine.machine == theirs.machine) return {IpAddress::parse("127.0.0.1")};
+  std::vector<IpAddress> addresses(std::begin(theirs.addresses), std::end(theirs.addresses));
+  std::erase(addresses, IpAddress{});
+  // One that both machines have, such as that of a container bridge, leads back here.
+  std::ranges::stable_partition(
+      addresses, [&](const IpAddress& address) { return std::ranges::count(mine.addresses, address) == 0; });
+  return addresses;
+}
+
+}  // namespace
+
+Dialer::Dialer(const Card& mine, const Card& theirs) : theirs_(theirs), local_(same_node(mine, theirs)) {
+  if (!local_) addresses_ = addresses_to_try(mine, theirs);
+}
+
+std::optional<Link> Dialer::advance() {
+  if (local_) return dial_locally(theirs_);
+  while (true) {
+    bool hopeful = false;
+    for (Way& way : ways_) {
+      if (way.failure.empty() && leads_to_peer(way)) {
+        std::optional<Link> link = std::move(way.link);
+        ways_.clear();
+        return link;
+      }
+      hopeful |= way.failure.empty();
+    }
+    if (ways_.size() == addresses_.size()) return hopeful ? std::nullopt : std::optional(Link());
+    if (hopeful && !next_way_.passed()) return std::nullopt;
+    const IpAddress& address = addresses_[ways_.size()];
+    ways_.push_back({address, TcpAttempt(address, theirs_.port)});
+    next_way_ = Deadline(kHeadStart);
+  }
+}
+
+bool Dialer::leads_to_peer(Way& way) const {
+  if (!way.link) {
+    const std::optional<int> error = way.attempt.outcome();
+    if (!error) return false;
+    if (*error != 0) {
+      way.failure = std::generic_category().message(*error);
+      way.refused = *error == ECONNREFUSED || *error == ECONNRESET;
+      return false;
+    }
+    way.link.emplace(std::move(way.attempt.socket));
+  }
+  if (const std::optional<Message> name = way.link->receive()) {
+    if (name->kind == Message::Kind::kHello && name->body == bytes_of(theirs_.name)) return true;
+    way.failure = "another process answered";
+  } else if (way.link->ended()) {
+    way.failure = "the connection was closed";
+    way.refused = true;
+  }
+  return false;
+}
+
+void Dialer::watch(std::vector<pollfd>& fds) const {
+  for (const Way& way : ways_) {
+    if (!way.failure.empty()) continue;
+    if (way.link) {
+      way.link->watch(fds);
+    } else {
+      fds.push_back({way.attempt.socket.get(), POLLOUT, 0});
+    }
+  }
+}
+
+bool Dialer::unreachable() const {
+  return !ways_.empty() && ways_.size() == addresses_.size() &&
+         std::ranges::all_of(ways_, [](const Way& way) { return !way.failure.empty() && !way.refused; });
+}
+
+std::string Dialer::history() const {
+  std::string history;
+  for (const Way& way : ways_) {
+    history += text(history.empty() ? "" : ", ", way.address.with_port(theirs_.port), " (",
+                    way.failure.empty() ? "no answer" : way.failure, ")");
+  }
+  return history;
+}
+
+}  // namespace moeferry

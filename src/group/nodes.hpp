@@ -1,0 +1,38 @@
+#pragma once
+
+// Which ranks form a node, and what joins the nodes. All ranks decide this alike, from the same facts.
+
+#include <string>
+#include <vector>
+
+#include "moeferry/topology.hpp"
+#include "moeferry/types.hpp"
+
+namespace moeferry {
+
+/// What one rank found when it tried to map its peers' memory.
+struct Reach {
+  /// By rank.
+  std::vector<bool> maps;
+  /// Why the first attempt that failed did.
+  std::string obstacle;
+};
+
+struct Site {
+  /// Equal for ranks that can hand each other descriptors.
+  std::vector<int> machines;
+  /// By rank. Empty if all ranks of a machine map each other.
+  std::vector<Reach> reach;
+  DeviceKind device = DeviceKind::kCpu;
+  /// The ranks whose group has no Network.
+  std::vector<int> without_network;
+};
+
+/// Takes MOEFERRY_TRANSPORT for kAuto. Throws InvalidArgument if `device` has no such transport.
+Transport resolve_transport(Transport given, DeviceKind device);
+
+/// Each rank joins the first node of its machine whose ranks it maps and is mapped by, or else founds one.
+/// Throws InvalidArgument if that cannot give what the resolved `demand` or `maskable` needs.
+Topology choose_topology(const Site& site, Transport demand, bool maskable);
+
+}  // namespace moeferry
