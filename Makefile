@@ -3,9 +3,14 @@ PYTHON ?= $(CURDIR)/.venv/bin/python
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 
-CONFIGURE = cmake -S . -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
+CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DMOEFERRY_UNITY=ON $(CMAKE_FLAGS)
 PYTEST = PYTHONPATH=$(CURDIR)/build/dev/python:$(CURDIR)/packages/deep_ep $(PYTHON) -m pytest -q
 VENV = $(if $(filter $(CURDIR)/.venv/%,$(PYTHON)),.venv/ready)
+
+# tests/install builds the wheel from a copy of the tree, and takes from this cache what build/dev has compiled.
+export CCACHE_DIR ?= $(CURDIR)/build/ccache
+export CCACHE_BASEDIR = $(CURDIR)
+export CMAKE_FLAGS
 
 .PHONY: demo configure build test test-gpu memcheck sanitize lint clean
 
@@ -23,7 +28,8 @@ demo:
 
 configure: $(VENV)
 	scripts/install-packages test
-	$(CONFIGURE) -B build/dev -DMOEFERRY_TESTS=ON -DMOEFERRY_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON)
+	$(CONFIGURE) -B build/dev -DMOEFERRY_TESTS=ON -DMOEFERRY_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON) \
+	  -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache
 
 build: configure
 	cmake --build build/dev -j $(JOBS)

@@ -8,7 +8,7 @@
  *   success, and on failure an error that the caller frees.
  * - A struct with a `size` field can grow in later releases. Zero it and set `size`, as MOEFERRY_INIT does;
  *   zero is the default of every field. A library that is older than the caller refuses fields that it does
- *   not know unless they are zero.
+ *   not know unless they are zero. Other structs never change. Fields named `reserved` must be zero.
  * - Callbacks return 0 for success, unless stated otherwise. */
 
 #include <stddef.h>
@@ -55,7 +55,14 @@ enum {
   MOEFERRY_QUANTIZE_FP8_UE8M0
 };
 enum { MOEFERRY_REDUCE_PER_RANK, MOEFERRY_REDUCE_AT_HOME };
-/* What an allocator is asked for. The first two hold the routing. */
+enum {
+  MOEFERRY_TRANSPORT_AUTO,
+  MOEFERRY_TRANSPORT_MEMORY,
+  MOEFERRY_TRANSPORT_NCCL,
+  MOEFERRY_TRANSPORT_GIN,
+  MOEFERRY_TRANSPORT_HOST
+};
+/* What an allocator is asked for. The first two hold the routing. Later releases may ask for more. */
 enum {
   MOEFERRY_OUTPUT_SENT,
   MOEFERRY_OUTPUT_RECEIVED,
@@ -106,6 +113,9 @@ typedef struct moeferry_options {
   double timeout_seconds;
   int (*interrupted)(void* context); /* Not 0 aborts the exchange. */
   void* interrupted_context;
+  const char* node; /* Null, or the name of this rank's machine. */
+  int32_t transport;
+  int32_t reserved;
 } moeferry_options;
 
 typedef struct moeferry_dispatch_args {
@@ -133,6 +143,30 @@ typedef struct moeferry_dispatch_args {
   int32_t num_sms;
   int32_t split;
 } moeferry_dispatch_args;
+
+/* What the host knows about a routing. */
+typedef struct moeferry_shape {
+  size_t size;
+  uint64_t exchange_id;
+  int32_t layout;
+  int32_t ranks;
+  int32_t num_experts;
+  int32_t local_experts;
+  int32_t top_k;
+  int32_t alignment;
+  int32_t has_weights;
+  int32_t nodes;
+  int32_t carried;
+  int32_t host_waited;
+  int64_t tokens;
+  int64_t max_tokens;
+  int64_t capacity;
+  int64_t received;
+  int64_t rows;
+  /* The 4-byte words that an allocator is asked for as MOEFERRY_OUTPUT_SENT and MOEFERRY_OUTPUT_RECEIVED. */
+  int64_t sent_words;
+  int64_t received_words;
+} moeferry_shape;
 
 /* Everything here lasts as long as the moeferry_dispatched. */
 typedef struct moeferry_outputs {
@@ -166,7 +200,8 @@ typedef struct moeferry_combine_args {
   int32_t unweighted;
   int32_t reduction;
   int32_t fp8_wire;
-  int64_t zero_copy;
+  int32_t zero_copy;
+  int32_t reserved;
   void* stream;
   int32_t num_sms;
   int32_t split;
@@ -181,7 +216,20 @@ typedef struct moeferry_info {
   int64_t arena_bytes;
   uint64_t id;
   double timeout_seconds;
+  int32_t nodes;
+  int32_t network; /* The transport that joins the nodes. */
 } moeferry_info;
+
+/* The way of rows from one rank to another. A rail is a rank's place among those of its node. */
+typedef struct moeferry_path {
+  size_t size;
+  int32_t from_node;
+  int32_t from_rail;
+  int32_t to_node;
+  int32_t to_rail;
+  int32_t transport;
+  int32_t carrier; /* The rank through which they enter `to_node`. */
+} moeferry_path;
 
 /* The caller supplies the arrays and their lengths. Each is filled as far as it goes, with zeros at the end.
  */
@@ -192,7 +240,40 @@ typedef struct moeferry_stats {
   size_t experts;
   double* wait_seconds;
   size_t ranks;
+  uint64_t network_bytes;
 } moeferry_stats;
+
+typedef struct moeferry_transfer {
+  void* data;
+  size_t bytes; /* The same on both sides, and never 0. */
+  int32_t peer; /* A rank of the group. */
+  int32_t reserved;
+} moeferry_transfer;
+
+/* Transfers that start together. Within a channel, which stands for one exchange, transfers between two ranks
+ * pair up in the order in which they were started. The library makes it, and sets `size`. */
+typedef struct moeferry_batch {
+  size_t size;
+  uint64_t channel;
+  const moeferry_transfer* sends;
+  size_t send_count;
+  const moeferry_transfer* receives;
+  size_t receive_count;
+  void* state; /* For the network's own use; null at first. */
+} moeferry_batch;
+
+/* Moves bytes between CPU ranks of different nodes. A failure of `start` or `wait` ends the exchange. */
+typedef struct moeferry_network {
+  size_t size;
+  void* context; /* Must outlive the exchanges that use the network. */
+  /* Starts the transfers, and waits for none. */
+  int (*start)(void* context, moeferry_batch* batch);
+  /* Waits at most `seconds`, and sets `*ended` to 1 if every transfer has ended. */
+  int (*wait)(void* context, moeferry_batch* batch, double seconds, int32_t* ended);
+  /* Called once for each batch, and must not block: after a failure the transfers may not have ended. The
+   * batch and its bytes last until they are given to moeferry_batch_free(), now or later, on any thread. */
+  void (*release)(void* context, moeferry_batch* batch);
+} moeferry_network;
 
 typedef int (*moeferry_all_gather)(void* context, const void* mine, void* all, size_t bytes_per_rank);
 /* Writes the new rank of each expert. */
@@ -206,7 +287,9 @@ static inline moeferry_matrix moeferry_dense(const void* data, int32_t dtype, mo
 }
 
 MOEFERRY_API const char* moeferry_version(void);
+MOEFERRY_API int32_t moeferry_built_with_cuda(void);
 MOEFERRY_API int32_t moeferry_cuda_device_count(void);
+MOEFERRY_API const char* moeferry_transport_name(int32_t transport);
 
 MOEFERRY_API const char* moeferry_error_message(const moeferry_error* error);
 /* Points `*ranks` at the ranks at fault, and returns how many there are. */
@@ -219,27 +302,42 @@ MOEFERRY_API moeferry_status moeferry_group_create(int32_t rank, int32_t ranks,
 /* Fills `groups` with one group for each of `ranks` threads. */
 MOEFERRY_API moeferry_status moeferry_group_create_threads(int32_t ranks, moeferry_group** groups,
                                                            moeferry_error** error);
+/* Lets later exchanges on the CPU span nodes. `network` is copied. */
+MOEFERRY_API moeferry_status moeferry_group_set_network(moeferry_group* group,
+                                                        const moeferry_network* network,
+                                                        moeferry_error** error);
+MOEFERRY_API void moeferry_batch_free(moeferry_batch* batch);
 MOEFERRY_API void moeferry_group_abort(const moeferry_group* group);
 /* Its exchanges live on. */
 MOEFERRY_API void moeferry_group_free(moeferry_group* group);
 
+/* `nodes` is null for one node, else [ranks]: ranks with equal numbers share a node. */
 MOEFERRY_API moeferry_status moeferry_arena_bytes_for(const moeferry_options* options, int32_t ranks,
-                                                      int64_t* bytes, moeferry_error** error);
+                                                      const int32_t* nodes, int64_t* bytes,
+                                                      moeferry_error** error);
 MOEFERRY_API moeferry_status moeferry_exchange_create(const moeferry_group* group,
                                                       const moeferry_options* options,
                                                       moeferry_exchange** exchange, moeferry_error** error);
 MOEFERRY_API moeferry_status moeferry_exchange_info(const moeferry_exchange* exchange, moeferry_info* info,
                                                     moeferry_error** error);
+MOEFERRY_API moeferry_status moeferry_path_between(const moeferry_exchange* exchange, int32_t from,
+                                                   int32_t to, moeferry_path* path, moeferry_error** error);
 /* Writes up to `capacity` of a rank's expert ids, and how many it has. */
 MOEFERRY_API moeferry_status moeferry_experts_of(const moeferry_exchange* exchange, int32_t rank,
                                                  int32_t num_experts, int32_t* experts, int32_t capacity,
                                                  int32_t* count, moeferry_error** error);
 
+/* The shape that a dispatch without a host wait would produce. Local, and touches no data. */
+MOEFERRY_API moeferry_status moeferry_plan_shape(const moeferry_exchange* exchange,
+                                                 const moeferry_dispatch_args* args, moeferry_shape* shape,
+                                                 moeferry_error** error);
 MOEFERRY_API moeferry_status moeferry_dispatch(moeferry_exchange* exchange,
                                                const moeferry_dispatch_args* args,
                                                moeferry_dispatched** dispatched, moeferry_error** error);
 MOEFERRY_API moeferry_status moeferry_dispatched_outputs(const moeferry_dispatched* dispatched,
                                                          moeferry_outputs* outputs, moeferry_error** error);
+MOEFERRY_API moeferry_status moeferry_dispatched_shape(const moeferry_dispatched* dispatched,
+                                                       moeferry_shape* shape, moeferry_error** error);
 MOEFERRY_API void moeferry_dispatched_free(moeferry_dispatched* dispatched);
 /* `ticket` may be null. */
 MOEFERRY_API moeferry_status moeferry_combine(moeferry_exchange* exchange, const moeferry_combine_args* args,

@@ -21,6 +21,8 @@ moeferry_warnings(moeferry_doctor)
 add_library(moeferry_doctor_commands STATIC ../cli/command.cpp ../cli/doctor.cpp ../cli/overlay.cpp)
 target_compile_definitions(moeferry_doctor_commands PRIVATE MOEFERRY_PROJECT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(moeferry_doctor_commands PUBLIC moeferry_doctor moeferry::cli11 moeferry::fmt)
+# Parsing options needs no speed, and CLI11 builds several times faster without it.
+target_compile_options(moeferry_doctor_commands PRIVATE -O0)
 moeferry_warnings(moeferry_doctor_commands)
 
 add_executable(moeferry-doctor ../cli/doctor_main.cpp)
