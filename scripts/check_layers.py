@@ -1,35 +1,115 @@
-"""Fails if a folder of src/ includes a header from a layer that it must not know."""
+"""Fails if a folder includes or imports from one that it must not know."""
 
+import ast
 import re
 import sys
+from collections.abc import Iterator
+from graphlib import TopologicalSorter
 from pathlib import Path
 
+ROOT = Path(__file__).resolve().parent.parent
+
+# Folders of src/, but for `moeferry`, the public headers, and `binding`, which is in python/.
 MAY_INCLUDE = {
-    "core": "",
-    "group": "core",
-    "protocol": "core",
-    "memory": "core group",
-    "net": "core group memory protocol",
-    "cpu": "core protocol",
-    "cuda": "core protocol memory",
-    "exchange": "core group protocol memory net cpu cuda",
-    "c_api": "core group exchange",
-    "verify": "",
-    "bench": "verify",
+    "moeferry": "",
+    "core": "moeferry",
+    "group": "moeferry core",
+    "protocol": "moeferry core",
+    "memory": "moeferry core group",
+    "net": "moeferry core group memory protocol",
+    "cpu": "moeferry core protocol",
+    "cuda": "moeferry core protocol memory",
+    "exchange": "moeferry core group protocol memory net cpu cuda",
+    "c_api": "moeferry core group exchange",
+    "binding": "moeferry core",
+    "verify": "moeferry",
+    "bench": "moeferry verify",
     "doctor": "",
-    "cli": "bench verify doctor",
+    "cli": "moeferry bench verify doctor",
+}
+
+# Folders of src/doctor/.
+DOCTOR_MAY_INCLUDE = {
+    "base": "",
+    "elf": "base",
+    "env": "base",
+    "log": "base",
+    "loader": "base elf env",
+    "libs": "base elf env loader",
+    "node": "base env loader",
+    "launch": "base env libs",
+    "overlay": "base libs loader",
+    "run": "base libs log node",
+    "report": "base launch libs log node overlay run",
+}
+
+# What a Python package may import as it loads. Inside a function, `moeferry` may also reach for PyTorch and
+# `moeferry._torch`, which keeps them optional.
+MAY_IMPORT = {
+    "torch": "",
+    "moeferry": "",
+    "moeferry._torch": "moeferry torch",
+    "moeferry.deep_ep": "moeferry moeferry._torch torch",
+    "deep_ep": "moeferry moeferry.deep_ep torch",
+    "moeferry.bench": "moeferry moeferry.deep_ep deep_ep torch",
 }
 
 
+def refusals(table: dict[str, str], path: Path, layer: str, used: set[str]) -> Iterator[str]:
+    if layer not in table:
+        yield f"{path.relative_to(ROOT)}: {layer} is not listed in scripts/check_layers.py"
+        return
+    for other in sorted(used - {layer, *table[layer].split()}):
+        yield f"{path.relative_to(ROOT)}: {layer} must not depend on {other}"
+
+
+def include_faults() -> Iterator[str]:
+    for top in ("include", "src", "python"):
+        for path in sorted((ROOT / top).rglob("*")):
+            if path.suffix not in (".c", ".h", ".cpp", ".hpp", ".cu", ".cuh"):
+                continue
+            folders = path.relative_to(ROOT / top).parts
+            ours = re.findall(r'^\s*#\s*include (?:"|<(?=moeferry/))([\w.]+)/(\w*)', path.read_text(), re.M)
+            yield from refusals(MAY_INCLUDE, path, folders[0], {first for first, _ in ours})
+            if folders[0] == "doctor":
+                yield from refusals(DOCTOR_MAY_INCLUDE, path, folders[1], {second for _, second in ours})
+
+
+def package_of(module: str) -> str | None:
+    return max((name for name in MAY_IMPORT if f"{module}.".startswith(f"{name}.")), key=len, default=None)
+
+
+def imports(node: ast.AST, deferred: bool = False) -> Iterator[tuple[str, bool]]:
+    """Each imported name, and whether it is imported later than its importer, or never."""
+    if isinstance(node, ast.Import):
+        yield from ((alias.name, deferred) for alias in node.names)
+    if isinstance(node, ast.ImportFrom):
+        yield from ((f"{node.module}.{alias.name}", deferred) for alias in node.names)
+    is_for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+    for child in ast.iter_child_nodes(node):
+        yield from imports(child, deferred or is_for_types or isinstance(node, ast.FunctionDef))
+
+
+def import_faults() -> Iterator[str]:
+    for top in (ROOT / "python", ROOT / "packages/deep_ep"):
+        for path in sorted(top.rglob("*.py")):
+            layer = package_of(".".join(path.relative_to(top).with_suffix("").parts))
+            used = {
+                package
+                for name, deferred in imports(ast.parse(path.read_text()))
+                if (package := package_of(name))
+                and not (deferred and package in ("torch", "moeferry._torch"))
+            }
+            if layer:
+                yield from refusals(MAY_IMPORT, path, layer, used)
+
+
 def main() -> int:
-    source = Path(__file__).resolve().parent.parent / "src"
-    faults = []
-    for path in sorted(source.rglob("*.[ch]*")):
-        layer = path.relative_to(source).parts[0]
-        allowed = {layer, *MAY_INCLUDE[layer].split()} | (set() if layer == "doctor" else {"moeferry"})
-        for used in re.findall(r'^#include "(\w+)/', path.read_text(), re.MULTILINE):
-            if used not in allowed:
-                faults.append(f"{path.relative_to(source.parent)}: {layer} must not include from {used}")
+    for table in (MAY_INCLUDE, DOCTOR_MAY_INCLUDE, MAY_IMPORT):
+        TopologicalSorter(
+            {layer: used.split() for layer, used in table.items()}
+        ).prepare()  # Refuses a cycle.
+    faults = [*include_faults(), *import_faults()]
     for fault in faults:
         print(fault, file=sys.stderr)
     return 1 if faults else 0

@@ -1,9 +1,10 @@
-"""Runs clang-tidy on every C, C++ and CUDA file.  usage: tidy.py BUILD_FOLDER [FILE_OR_FOLDER...]
+"""Runs clang-tidy on every C, C++ and CUDA file.
 
 Most of a run goes into the standard headers, so files that the build compiles as one unit are checked as one.
 They are pasted together, not included, because some checks look only at the main file.
 """
 
+import argparse
 import json
 import os
 import re
@@ -63,7 +64,8 @@ def units_of(build: Path) -> list[Unit]:
             files = [Path(name) for name in re.findall(r'#include "(.*)"', file.read_text())]
         # CMake cannot unite kernels, but those of one folder read the same headers.
         key = (file.parent, *flags) if file.suffix == ".cu" else (file,)
-        units.setdefault(key, Unit([], flags, entry["directory"])).files += files
+        unit = units.setdefault(key, Unit([], flags, entry["directory"]))
+        unit.files += [each for each in files if each not in unit.files]
     return list(units.values())
 
 
@@ -99,19 +101,25 @@ def passes(unit: Unit) -> bool:
     return done.returncode == 0
 
 
-def main(build: str, *chosen: str) -> int:
-    wanted = {file for file in tracked(*chosen) if file.suffix in (".c", ".cpp", ".cu") and file.exists()}
-    units = [unit for unit in units_of(Path(build)) if wanted.intersection(unit.files)]
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("build", type=Path, help="the folder that has compile_commands.json")
+    parser.add_argument("chosen", nargs="*", help="only the units of these files or folders")
+    parser.add_argument("--complete", action="store_true", help="fail if the build leaves a file out")
+    options = parser.parse_args()
+    wanted = {
+        file for file in tracked(*options.chosen) if file.suffix in (".c", ".cpp", ".cu") and file.exists()
+    }
+    units = [unit for unit in units_of(options.build) if wanted.intersection(unit.files)]
     unbuilt = sorted(wanted.difference(*(unit.files for unit in units)))
     for file in unbuilt:
-        print(f"{file} is not part of the build in {build}, so clang-tidy cannot read it")
+        print(f"{file} is not part of the build in {options.build}, so clang-tidy cannot read it")
     units.sort(key=lambda unit: -sum(file.stat().st_size for file in unit.files))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(pool.map(passes, units))
     print(f"clang-tidy: {len(wanted) - len(unbuilt)} files in {len(units)} units")
-    # Without nvcc the files that need CUDA are left out of the build, through no fault of theirs.
-    return 0 if wanted and all(results) and not (unbuilt and shutil.which("nvcc")) else 1
+    return 0 if wanted and all(results) and not (unbuilt and options.complete) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())
