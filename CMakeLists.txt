@@ -87,6 +87,7 @@ if(MOEFERRY_LIBRARY)
     add_subdirectory(tests/conformance)
     add_subdirectory(tests/failure)
     add_subdirectory(tests/c_api)
+    add_subdirectory(tests/install)
   endif()
 endif()
 

@@ -43,16 +43,18 @@ DOCTOR_MAY_INCLUDE = {
     "report": "base launch libs log node overlay run",
 }
 
-# What a Python package may import as it loads. Inside a function, `moeferry` may also reach for PyTorch and
-# `moeferry._torch`, which keeps them optional.
+# What a Python package or module may import as it loads.
 MAY_IMPORT = {
     "torch": "",
     "moeferry": "",
     "moeferry._torch": "moeferry torch",
+    "moeferry._network.gloo": "moeferry torch",
     "moeferry.deep_ep": "moeferry moeferry._torch torch",
     "deep_ep": "moeferry moeferry.deep_ep torch",
     "moeferry.bench": "moeferry moeferry.deep_ep deep_ep torch",
 }
+# Any may import these inside a function, which keeps PyTorch optional.
+OPTIONAL = {"torch", "moeferry._torch", "moeferry._network.gloo"}
 
 
 def refusals(table: dict[str, str], path: Path, layer: str, used: set[str]) -> Iterator[str]:
@@ -97,8 +99,7 @@ def import_faults() -> Iterator[str]:
             used = {
                 package
                 for name, deferred in imports(ast.parse(path.read_text()))
-                if (package := package_of(name))
-                and not (deferred and package in ("torch", "moeferry._torch"))
+                if (package := package_of(name)) and not (deferred and package in OPTIONAL)
             }
             if layer:
                 yield from refusals(MAY_IMPORT, path, layer, used)

@@ -1,0 +1,160 @@
+"""Builds from a copy of the tree, and installs into empty environments. It needs a package index."""
+
+import json
+import os
+import shutil
+import sys
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from stranger import HAS_NVCC, ROOT, environment, libraries_beyond_the_runtime, run
+
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+
+
+@dataclass
+class Installation:
+    folder: Path
+    has_cuda: bool
+
+    def install(self, *arguments, env=None):
+        run(
+            *PIP,
+            "--python",
+            self.folder / "bin/python",
+            "install",
+            "--no-compile",
+            *arguments,
+            cwd=self.folder,
+            env=env,
+        )
+
+    def run(self, program, *arguments, **options):
+        return run(self.folder / "bin" / program, *arguments, cwd=self.folder, **options)
+
+    @property
+    def packages(self):
+        return next(self.folder.glob("lib/python*/site-packages"))
+
+
+def empty_environment(python, folder, has_cuda):
+    run(python, "-m", "venv", "--without-pip", folder, cwd=folder)
+    return Installation(folder, has_cuda)
+
+
+def building_under(folder, toolkit):
+    """With the compiler, flags and relative paths of build/dev, ccache has most objects already."""
+    variables = {"CC": "cc", "CXX": "c++", "CMAKE_ARGS": os.environ.get("CMAKE_FLAGS", "")}
+    variables |= {"TMPDIR": folder, "CCACHE_BASEDIR": folder, "SKBUILD_BUILD_DIR": "build/wheel"}
+    variables |= {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache", "CMAKE_CUDA_COMPILER_LAUNCHER": "ccache"}
+    return environment(toolkit, **variables)
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree, with what is not committed yet, as a repository of its own."""
+    copy = tmp_path_factory.mktemp("repository")
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).exists():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(ROOT / name, copy / name)
+    git = [
+        "git",
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@example.invalid",
+        "-c",
+        "commit.gpgsign=false",
+    ]
+    for command in (["init"], ["add", "--all"], ["commit", "--message=Copy"]):
+        run(*git, *command, cwd=copy)
+    return copy
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    env = building_under(repository, toolkit=True)
+    run(*PIP, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir=dist", ".", cwd=repository, env=env)
+    return next(repository.glob("dist/moeferry-*.whl"))
+
+
+@pytest.fixture(scope="module")
+def from_wheel(wheel, tmp_path_factory):
+    installation = empty_environment(sys.executable, tmp_path_factory.mktemp("from_wheel"), HAS_NVCC)
+    installation.install(wheel)
+    return installation
+
+
+@pytest.fixture(scope="module")
+def from_git_without_toolkit(repository, tmp_path_factory):
+    env = building_under(tmp_path_factory.mktemp("pip"), toolkit=False)
+    if shutil.which("nvcc", path=env["PATH"]):
+        env["CMAKE_ARGS"] += " -DMOEFERRY_CUDA=OFF"
+    installation = empty_environment("python3", tmp_path_factory.mktemp("from_git"), has_cuda=False)
+    installation.install(f"git+{repository.as_uri()}", env=env)
+    return installation
+
+
+@pytest.fixture(params=["from_wheel", "from_git_without_toolkit"])
+def installed(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_the_example_runs_with_numpy_alone(installed):
+    assert {path.name.split("-")[0] for path in installed.packages.glob("*.dist-info")} == {
+        "moeferry",
+        "numpy",
+    }
+    assert installed.run("python", ROOT / "examples/quick_start.py").count("the output matches") == 2
+
+
+def test_it_has_cuda_if_the_toolkit_was_there(installed):
+    answer = installed.run("python", "-c", "from moeferry import _native; print(_native.built_with_cuda())")
+    assert answer == f"{installed.has_cuda}\n"
+
+
+def test_the_selftest_passes(installed):
+    report = json.loads(installed.run("moeferry", "selftest", "--ranks=2", "--json"))
+    assert report["verdict"] == "ok" and report["checks"]
+
+
+def test_the_doctor_examines_this_machine(installed):
+    report = json.loads(installed.run("moeferry", "doctor", "--json", statuses=(0, 1)))
+    assert report["verdict"] in ("pass", "fail") and report["libs"] and report["node"]
+
+
+def test_nothing_links_pytorch_nccl_mpi_or_the_driver(installed):
+    binaries = [installed.folder / "bin/moeferry", *installed.packages.glob("moeferry/**/*.so")]
+    assert len(binaries) > 1
+    for binary in binaries:
+        assert libraries_beyond_the_runtime(binary) == [], binary
+
+
+def test_the_wheel_has_every_module_and_its_types_and_nothing_of_the_build(wheel, repository):
+    names = {name for name in zipfile.ZipFile(wheel).namelist() if not name.endswith("/")}
+    tracked = set(run("git", "ls-files", "moeferry", cwd=repository / "python").splitlines())
+    assert {"moeferry/py.typed", "moeferry/_native.pyi"} <= tracked <= names
+    built = {name for name in names - tracked if ".dist-info/" not in name}
+    assert all(name.endswith((".so", "/scripts/moeferry")) for name in built), built
+
+
+def test_the_deep_ep_name_installs_beside_it(wheel, repository, tmp_path):
+    """Into a folder for this interpreter, which saves downloading PyTorch."""
+    packages = [wheel, repository / "packages/deep_ep"]
+    run(
+        *PIP,
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-compile",
+        "--target",
+        tmp_path,
+        *packages,
+        cwd=tmp_path,
+    )
+    program = "import deep_ep, deep_ep.buffers.elastic, deep_ep.utils.envs, inspect; print(deep_ep.__file__, inspect.getfile(deep_ep.Buffer))"
+    files = run(sys.executable, "-c", program, cwd=tmp_path).split()
+    assert [Path(file).relative_to(tmp_path).parts[0] for file in files] == ["deep_ep", "moeferry"]
