@@ -19,6 +19,8 @@ struct Call;
 struct Monitor;
 struct Counters;
 struct Private;
+struct Leg;
+struct RoundRows;
 
 /// The arenas of this rank's node, zeroed and mapped into this process.
 struct Arenas {
@@ -59,6 +61,8 @@ class Backend {
 
   /// Fills in the call's `team` and `fabric`, then runs it (CPU) or queues it (CUDA).
   virtual void run(Call& call, int num_sms, Stream stream) = 0;
+  /// As run(), for one leg of a call across nodes.
+  virtual void run(Call& call, Leg& leg, int num_sms, Stream stream) = 0;
   /// Orders later work on `stream` after the last call.
   virtual void follow(Stream stream) = 0;
   /// A stream that none of the caller's work holds up.
@@ -71,6 +75,8 @@ class Backend {
 
   virtual Memory allocate(std::int64_t bytes, Stream stream) = 0;
   virtual Monitor& monitor() noexcept = 0;
+  /// Across nodes: one for each box.
+  virtual const RoundRows* round_rows() const noexcept = 0;
   virtual void read_counters(Counters& out) = 0;
   virtual const Arenas& arenas() const noexcept = 0;
   /// In the workers' memory. On a GPU it keeps the monitor and the arenas alive too.

@@ -23,10 +23,10 @@ Links::Links(const Topology& topology, int rank) {
   std::vector<std::int16_t> boxes_taken(topology.ranks());
   for (int source = 0; source < topology.ranks(); ++source) {
     const int carrier = topology.carrier(source, home);
-    sites.push_back({static_cast<std::int16_t>(topology.node_of(source)),
-                     static_cast<std::int16_t>(topology.rail_of(source)), static_cast<std::int16_t>(carrier),
-                     boxes_taken[carrier]++});
-    if (carrier == rank && source != rank) sources.push_back({source, sites.back().box, home});
+    locations.push_back({static_cast<std::int16_t>(topology.node_of(source)),
+                         static_cast<std::int16_t>(topology.rail_of(source)),
+                         static_cast<std::int16_t>(carrier), boxes_taken[carrier]++});
+    if (carrier == rank && source != rank) sources.push_back({source, locations.back().box, home});
   }
   for (int node = 0; node < topology.nodes(); ++node) {
     if (node != home) carriers.push_back({topology.carrier(rank, node), node, box_of(topology, rank, node)});

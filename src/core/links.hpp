@@ -11,7 +11,7 @@
 namespace moeferry {
 
 /// Where a rank is, as seen from one node.
-struct alignas(8) Site {
+struct alignas(8) Location {
   std::int16_t node;
   std::int16_t rail;
   std::int16_t carrier;  ///< In the node that looks.
@@ -30,7 +30,7 @@ struct Links {
   Links() = default;
   Links(const Topology& topology, int rank);
 
-  std::vector<Site> sites;
+  std::vector<Location> locations;
   std::vector<NodeLink> carriers;  ///< Of this rank's tokens.
   std::vector<NodeLink> sources;   ///< Whose tokens this rank carries.
 };

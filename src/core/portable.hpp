@@ -44,6 +44,21 @@ MOEFERRY_HD constexpr bool is_below(int index, int limit) {
   return static_cast<unsigned>(index) < static_cast<unsigned>(limit);
 }
 
+/// How many of the indices below `count` satisfy `holds`, given that those come first.
+template <class Holds>
+MOEFERRY_HD int partition_point(int count, Holds&& holds) {
+  int first = 0;
+  while (first < count) {
+    const int middle = first + (count - first) / 2;
+    if (holds(middle)) {
+      first = middle + 1;
+    } else {
+      count = middle;
+    }
+  }
+  return first;
+}
+
 /// Divides numbers from 0 to 2^31 - 1 with a multiplication. A GPU takes some 25 dependent instructions to
 /// divide.
 class Divisor {

@@ -11,6 +11,9 @@ struct AllOffsets : RoutingOffsets {
   std::int64_t rank_bases;
   std::int64_t slots;
   std::int64_t remote_rows;
+  std::int64_t reach;
+  std::int64_t node_slots;
+  std::int64_t carried;
 };
 
 AllOffsets all_offsets_of(const RoutingShape& shape) {
@@ -29,12 +32,17 @@ AllOffsets all_offsets_of(const RoutingShape& shape) {
   at.rank_bases = reserve(shape.ranks);
   at.slots = reserve(slots * static_cast<std::int64_t>(sizeof(Slot) / 4));
   at.remote_rows = reserve(shape.layout == Layout::kRank ? 0 : slots);
+  const bool spans_nodes = shape.nodes > 1;
+  at.reach = reserve(
+      spans_nodes ? shape.nodes * (shape.tokens + 1) * static_cast<std::int64_t>(sizeof(NodeCounts) / 4) : 0);
+  at.node_slots = reserve(spans_nodes ? slots : 0);
   at.sent_words = next;
 
   next = 0;
   at.sources = reserve(shape.received * static_cast<std::int64_t>(sizeof(Source) / 4));
   at.slot_rows = reserve(shape.received * shape.top_k);
   at.weights = reserve(shape.received * shape.top_k);
+  at.carried = reserve(shape.carried * shape.max_tokens * Carried::words(shape.top_k));
   at.received_words = next;
   return at;
 }
@@ -72,6 +80,17 @@ Routing routing_of(const Handle& handle) {
     routing.weights = reinterpret_cast<float*>(received + at.weights);
   }
   return routing;
+}
+
+NodeRouting node_routing_of(const Handle& handle) {
+  const AllOffsets at = all_offsets_of(handle.shape);
+  auto* sent = static_cast<std::int32_t*>(handle.sent.get());
+  auto* received = static_cast<std::int32_t*>(handle.received.get());
+  return {.reach = reinterpret_cast<NodeCounts*>(sent + at.reach),
+          .node_slots = reinterpret_cast<NodeSlot*>(sent + at.node_slots),
+          .carried_words = received ? received + at.carried : nullptr,
+          .carried_boxes = handle.shape.carried,
+          .carried_tokens = static_cast<int>(handle.shape.max_tokens)};
 }
 
 }  // namespace moeferry

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "core/portable.hpp"
 #include "moeferry/calls.hpp"
 
 namespace moeferry {
@@ -28,7 +29,10 @@ struct alignas(16) Source {
   std::int32_t rank;
   std::int32_t token;
   std::int32_t lead;  ///< The index of its lead slot.
-  std::int32_t alone;
+  union {
+    std::int32_t alone;       ///< On one node.
+    std::int32_t node_index;  ///< Across nodes: earlier tokens of its source that go to this node.
+  };
 };
 
 struct alignas(16) RoutingHead {
@@ -56,7 +60,59 @@ struct Routing {
   std::uint32_t fingerprint = 0;
 };
 
+/// What a rank's tokens before a given one send to a node.
+struct alignas(8) NodeCounts {
+  std::int32_t tokens;
+  std::int32_t slots;
+
+  MOEFERRY_HD NodeCounts operator+(NodeCounts other) const {
+    return {tokens + other.tokens, slots + other.slots};
+  }
+};
+
+/// A filled slot among those of its token that point to the same node.
+struct alignas(4) NodeSlot {
+  std::int16_t index;
+  std::int16_t lead;  ///< The highest of them.
+};
+
+struct CarriedSlot {
+  std::uint32_t here : 1;    ///< It points to this node. Otherwise all is 0.
+  std::uint32_t lead : 1;    ///< On its rank.
+  std::uint32_t rail : 10;   ///< Of its rank.
+  std::uint32_t index : 14;  ///< As in NodeSlot.
+};
+
+/// What a carrier keeps of a token, to sum it for its owner. Its top-k slots follow it.
+struct Carried {
+  std::int32_t token;  ///< INT32_MAX past the last one.
+  Range rows;          ///< Its slots on this node, among those of all of its source's tokens.
+
+  MOEFERRY_HD CarriedSlot* slots() { return reinterpret_cast<CarriedSlot*>(this + 1); }
+  MOEFERRY_HD const CarriedSlot* slots() const { return reinterpret_cast<const CarriedSlot*>(this + 1); }
+  MOEFERRY_HD static constexpr std::int64_t words(int top_k) { return 3 + top_k; }
+};
+static_assert(sizeof(Carried) == 4 * Carried::words(0) && sizeof(CarriedSlot) == 4);
+
+/// Pointers to what a handle also holds across nodes.
+struct NodeRouting {
+  NodeCounts* reach = nullptr;     ///< [nodes, tokens + 1]
+  NodeSlot* node_slots = nullptr;  ///< [tokens, top_k]
+  std::int32_t* carried_words = nullptr;
+  int carried_boxes = 0;
+  int carried_tokens = 0;  ///< That each box has room for.
+
+  MOEFERRY_HD NodeCounts* reach_of(int node, int tokens) const {
+    return reach + std::int64_t{node} * (tokens + 1);
+  }
+  MOEFERRY_HD Carried* carried(int box, int index, int top_k) const {
+    return reinterpret_cast<Carried*>(carried_words +
+                                      (std::int64_t{box} * carried_tokens + index) * Carried::words(top_k));
+  }
+};
+
 /// `handle.received` may still be empty.
 Routing routing_of(const Handle& handle);
+NodeRouting node_routing_of(const Handle& handle);
 
 }  // namespace moeferry

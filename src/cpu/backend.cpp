@@ -14,6 +14,10 @@
 #include "protocol/control.hpp"
 #include "protocol/dispatch.hpp"
 #include "protocol/run.hpp"
+#include "relay/combine.hpp"
+#include "relay/dispatch.hpp"
+#include "relay/greeting.hpp"
+#include "relay/run.hpp"
 
 namespace moeferry {
 namespace {
@@ -38,10 +42,20 @@ Outcome run_body(Block<cpu::Team>& block) {
   return call.op == Op::kCombine ? combine(block) : control(block);
 }
 
+Outcome run_leg_body(Block<cpu::Team>& block, const Leg& leg) {
+  if (leg.kind == Leg::Kind::kGreet) return greet(block, leg);
+  if (leg.kind == Leg::Kind::kMeet) return meet(block, leg);
+  return block.call.op == Op::kCombine ? move_rows(block, leg, CombineRound(block, leg))
+                                       : move_rows(block, leg, DispatchRound(block, leg));
+}
+
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(BackendSetup setup) : setup_(std::move(setup)) {
     monitor_->timeout_ns = std::chrono::duration_cast<std::chrono::nanoseconds>(setup_.timeout).count();
+    if (setup_.topology.nodes() == 1) return;
+    locations_ = Links(setup_.topology, setup_.rank).locations;
+    round_rows_.resize(most_carried(setup_.topology));
   }
 
   void halt() noexcept override { signal(monitor_->halt); }
@@ -50,17 +64,16 @@ class CpuBackend final : public Backend {
   void drain() override {}
 
   void run(Call& call, int num_sms, Stream /*stream*/) override {
-    call.fabric = {setup_.rank,     ranks(),          setup_.layout,
-                   private_.get(),  monitor_.get(),   monitor_->timeout_ns,
-                   setup_.maskable, Divisor(ranks()), Divisor(num_sms / threads_per_block(num_sms))};
     // Here it costs next to nothing, and a peer's combine_buffer() never has to wait for this rank's next
     // call.
     call.retires |= call.op == Op::kCombine && call.finishes && !call.screens;
+    run_workers(call, nullptr, num_sms);
+  }
 
-    const bool done = num_sms == 1 ? work(call, team_of(0, 1)) : work_in_threads(call, num_sms);
-    if (done) return;
-    cpu::Team team = team_of(0, 1);
-    spoil_outputs(Block<cpu::Team>{team, call}, true);
+  void run(Call& call, Leg& leg, int num_sms, Stream /*stream*/) override {
+    leg.locations = locations_.data();
+    leg.round_rows = round_rows_.data();
+    run_workers(call, &leg, num_sms);
   }
 
   void follow(Stream /*stream*/) override {}
@@ -81,12 +94,23 @@ class CpuBackend final : public Backend {
   }
 
   Monitor& monitor() noexcept override { return *monitor_; }
+  const RoundRows* round_rows() const noexcept override { return round_rows_.data(); }
   void read_counters(Counters& out) override { out = private_->counters; }
   const Arenas& arenas() const noexcept override { return setup_.arenas; }
   std::shared_ptr<Private> private_state() const override { return private_; }
 
  private:
   int ranks() const { return static_cast<int>(setup_.arenas.base.size()); }
+
+  void run_workers(Call& call, const Leg* leg, int workers) {
+    call.fabric = {setup_.rank,     ranks(),          setup_.layout,
+                   private_.get(),  monitor_.get(),   monitor_->timeout_ns,
+                   setup_.maskable, Divisor(ranks()), Divisor(workers / threads_per_block(workers))};
+    const bool done = workers == 1 ? work(call, leg, team_of(0, 1)) : work_in_threads(call, leg, workers);
+    if (done) return;
+    cpu::Team team = team_of(0, 1);
+    spoil_outputs(Block<cpu::Team>{team, call}, true);
+  }
 
   void signal(Word& word) const {
     store_release(&word, 1);
@@ -98,8 +122,8 @@ class CpuBackend final : public Backend {
 
   cpu::Team team_of(int worker, int workers) {
     const int threads = threads_per_block(workers);
-    while (static_cast<int>(sites_.size()) < workers / threads) {
-      sites_.push_back(std::make_unique_for_overwrite<cpu::BlockSite>());
+    while (static_cast<int>(block_sites_.size()) < workers / threads) {
+      block_sites_.push_back(std::make_unique_for_overwrite<cpu::BlockSite>());
     }
     // With more workers than cores, spinning only keeps the awaited rank off its core. A rank that is pinned
     // to its own core sees just one.
@@ -108,36 +132,41 @@ class CpuBackend final : public Backend {
             .thread_count = threads,
             .block_index = worker / threads,
             .block_count = workers / threads,
-            .site = sites_[worker / threads].get(),
+            .site = block_sites_[worker / threads].get(),
             .arenas = setup_.arenas.base,
             .rank = setup_.rank,
+            .several_nodes = setup_.topology.nodes() > 1,
             .kernels = kernels_,
             .spins = crowded ? 4U : 1000U,
             .poll_host = worker == 0 ? &setup_.poll : nullptr};
   }
 
-  static bool work(const Call& call, cpu::Team team) {
+  static bool work(const Call& call, const Leg* leg, cpu::Team team) {
     const std::int64_t rows = call.op == Op::kCombine ? call.tokens
                               : call.by_expert()
                                   ? std::int64_t{call.tokens} * call.top_k
                                   : std::int64_t{call.tokens} * std::min(call.top_k, call.fabric.ranks);
     team.large_output = rows * call.format.bytes >= cpu::kLeastStreamedBytes;
     Block<cpu::Team> block{team, call};
-    return run_block(block, run_body) == Outcome::kDone;
+    const auto body = [leg](Block<cpu::Team>& b) {
+      return leg ? run_leg(b, *leg, [&] { return run_leg_body(b, *leg); }) : run_body(b);
+    };
+    return run_block(block, body) == Outcome::kDone;
   }
 
-  bool work_in_threads(const Call& call, int workers) {
+  bool work_in_threads(const Call& call, const Leg* leg, int workers) {
     std::vector<std::future<bool>> helpers;
     // Declared last, so that if a thread cannot be started the others are let go before they are joined.
     std::promise<bool> go;
     const std::shared_future<bool> all_started = go.get_future().share();
     for (int worker = 1; worker < workers; ++worker) {
-      helpers.push_back(std::async(std::launch::async, [&call, all_started, team = team_of(worker, workers)] {
-        return all_started.get() && work(call, team);
-      }));
+      helpers.push_back(
+          std::async(std::launch::async, [&call, leg, all_started, team = team_of(worker, workers)] {
+            return all_started.get() && work(call, leg, team);
+          }));
     }
     go.set_value(true);
-    bool done = work(call, team_of(0, workers));
+    bool done = work(call, leg, team_of(0, workers));
     for (std::future<bool>& helper : helpers) done &= helper.get();
     return done;
   }
@@ -148,7 +177,9 @@ class CpuBackend final : public Backend {
   int machine_cores_ = static_cast<int>(std::thread::hardware_concurrency());
   std::shared_ptr<Monitor> monitor_ = make_zeroed<Monitor>();
   std::shared_ptr<Private> private_ = make_zeroed<Private>();
-  std::vector<std::unique_ptr<cpu::BlockSite>> sites_;
+  std::vector<std::unique_ptr<cpu::BlockSite>> block_sites_;
+  std::vector<Location> locations_;
+  std::vector<RoundRows> round_rows_;
 };
 
 }  // namespace

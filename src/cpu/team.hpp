@@ -35,6 +35,7 @@ struct Team {
   BlockSite* site;
   std::span<std::byte* const> arenas;
   int rank;
+  bool several_nodes;
   RowKernels kernels;
   bool large_output = false;
   /// Polls before a wait goes to sleep.
@@ -48,6 +49,8 @@ struct Team {
   int blocks() const { return block_count; }
   std::byte* workspace() const { return site->workspace; }
   static int workspace_bytes() { return BlockSite::kWorkspaceBytes; }
+  bool spans_nodes() const { return several_nodes; }
+  bool maps(int of) const { return arenas[of] != nullptr; }
   std::byte* arena(int of) const { return arenas[of]; }
 
   void sync() const {
@@ -81,7 +84,9 @@ struct Team {
   }
 
   void notify() const {
-    for (int q = 0; q < static_cast<int>(arenas.size()); ++q) bell(q).ring();
+    for (int q = 0; q < static_cast<int>(arenas.size()); ++q) {
+      if (maps(q)) bell(q).ring();
+    }
   }
 
   static void prefetch(const void* /*address*/) {}

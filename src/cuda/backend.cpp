@@ -22,6 +22,27 @@ bool bulk_copies_allowed() {
   return value == "1";
 }
 
+std::vector<const void*> kernels_for(bool spans_nodes) {
+  std::vector<const void*> kernels{gpu::control_kernel()};
+  if (spans_nodes) {
+    kernels.insert(kernels.end(), {gpu::greeting_kernel(), gpu::dispatch_round_kernel()});
+  } else {
+    kernels.insert(kernels.end(),
+                   {gpu::dispatch_kernel(), gpu::lean_kernel(Op::kDispatch), gpu::lean_kernel(Op::kCombine)});
+  }
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+    kernels.push_back(spans_nodes ? gpu::combine_round_kernel(dtype) : gpu::combine_kernel(dtype));
+  }
+  return kernels;
+}
+
+std::int64_t stride_of(const Arenas& arenas, int rank) {
+  for (int other = 0; other < std::ssize(arenas.base); ++other) {
+    if (other != rank && arenas.base[other]) return (arenas.base[other] - arenas.base[rank]) / (other - rank);
+  }
+  return 0;
+}
+
 /// Orders each call after the one before it, whatever their streams.
 class CallOrder {
  public:
@@ -63,13 +84,13 @@ class CudaBackend final : public Backend {
       throw InvalidArgument(
           text(setup_.arenas.ranks_on_device, " ranks share a GPU that has only ", sms, " SMs"));
     }
-    max_sms_ = std::min(sms / setup_.arenas.ranks_on_device, kMaxBlocks);
+    // The hop's kernels wait for other nodes meanwhile, and must find room too.
+    const bool spans_nodes = setup_.topology.nodes() > 1;
+    max_sms_ = std::clamp(sms / setup_.arenas.ranks_on_device / (spans_nodes ? 2 : 1), 1, kMaxBlocks);
     shared_bytes_ = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
     // This also loads them. Loading a kernel at its first launch would wait for a peer that waits for this
     // rank.
-    for (const void* kernel : {gpu::dispatch_kernel(), gpu::control_kernel(), gpu::lean_kernel(Op::kDispatch),
-                               gpu::lean_kernel(Op::kCombine), gpu::combine_kernel(DType::kBFloat16),
-                               gpu::combine_kernel(DType::kFloat16), gpu::combine_kernel(DType::kFloat32)}) {
+    for (const void* kernel : kernels_for(spans_nodes)) {
       check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes_),
                  "load the kernels");
     }
@@ -95,37 +116,29 @@ class CudaBackend final : public Backend {
     check_cuda(capture_ != 0 ? cudaDeviceSynchronize() : cudaEventSynchronize(eager_.event()), "run a call");
   }
 
-  void run(Call& call, int num_sms, Stream on) override {
-    const OnDevice on_device(device_);
-    const std::vector<std::byte*>& bases = setup_.arenas.base;
-    const int ranks = static_cast<int>(bases.size());
-    call.fabric = {setup_.rank,         ranks,
-                   setup_.layout,       resources_->local,
-                   resources_->monitor, resources_->monitor->timeout_ns,
-                   setup_.maskable,     Divisor(ranks),
-                   Divisor(num_sms)};
-    gpu::Launch launch{call, bases[0], ranks > 1 ? bases[1] - bases[0] : 0, shared_bytes_, bulk_copies_};
-    if (call.placement.table) launch.call.placement.table = resources_->placement;
-
+  void run(Call& call, int num_sms, Stream stream) override {
+    gpu::Launch launch = launch_for(call, num_sms);
     const void* kernel = gpu::control_kernel();
     if (bulk_copies_ && is_lean(call, workspace_bytes())) {
       kernel = gpu::lean_kernel(call.op);
-    } else if (!call.screens && call.op == Op::kCombine) {
-      kernel = gpu::combine_kernel(call.format.dtype);
-    } else if (!call.screens && (call.op == Op::kDispatch || call.op == Op::kRepeatDispatch)) {
-      kernel = gpu::dispatch_kernel();
+    } else if (!call.screens && call.moves_rows()) {
+      kernel = call.op == Op::kCombine ? gpu::combine_kernel(call.format.dtype) : gpu::dispatch_kernel();
     } else {
-      launch.shared_bytes = gpu::kReservedBytes + lasting_bytes(ranks, 0);
+      launch.shared_bytes = gpu::kReservedBytes + lasting_bytes(call.fabric.ranks, 0);
     }
+    queue(kernel, launch, nullptr, num_sms, stream);
+  }
 
-    auto* stream = static_cast<cudaStream_t>(on);
-    CallOrder& order = order_on(stream);
-    order.before_call(stream);
-    void* argument = &launch;
-    check_cuda(
-        cudaLaunchKernel(kernel, dim3(num_sms), dim3(gpu::kThreads), &argument, launch.shared_bytes, stream),
-        "launch a kernel");
-    order.after_call(stream);
+  void run(Call& call, Leg& leg, int num_sms, Stream stream) override {
+    leg.locations = resources_->locations;
+    leg.round_rows = resources_->round_rows;
+    const void* kernel = gpu::greeting_kernel();
+    if (leg.kind == Leg::Kind::kMove) {
+      kernel = call.op == Op::kCombine ? gpu::combine_round_kernel(call.format.dtype)
+                                       : gpu::dispatch_round_kernel();
+    }
+    gpu::Launch launch = launch_for(call, num_sms);
+    queue(kernel, launch, &leg, num_sms, stream);
   }
 
   void follow(Stream on) override {
@@ -163,6 +176,8 @@ class CudaBackend final : public Backend {
 
   Monitor& monitor() noexcept override { return *resources_->monitor; }
 
+  const RoundRows* round_rows() const noexcept override { return resources_->round_rows; }
+
   void read_counters(Counters& out) override {
     const OnDevice on_device(device_);
     check_cuda(cudaMemcpyAsync(&out, &resources_->local->counters, sizeof(out), cudaMemcpyDeviceToHost,
@@ -179,6 +194,31 @@ class CudaBackend final : public Backend {
     int value = 0;
     check_cuda(cudaDeviceGetAttribute(&value, which, device_), "describe the GPU");
     return value;
+  }
+
+  gpu::Launch launch_for(Call& call, int num_sms) const {
+    const int ranks = setup_.topology.ranks();
+    call.fabric = {setup_.rank,         ranks,
+                   setup_.layout,       resources_->local,
+                   resources_->monitor, resources_->monitor->timeout_ns,
+                   setup_.maskable,     Divisor(ranks),
+                   Divisor(num_sms)};
+    gpu::Launch launch{call, setup_.arenas.base[setup_.rank] - setup_.rank * arena_stride_, arena_stride_,
+                       shared_bytes_, bulk_copies_};
+    if (call.placement.table) launch.call.placement.table = resources_->placement;
+    return launch;
+  }
+
+  void queue(const void* kernel, gpu::Launch& launch, Leg* leg, int num_sms, Stream on) {
+    const OnDevice on_device(device_);
+    auto* stream = static_cast<cudaStream_t>(on);
+    CallOrder& order = order_on(stream);
+    order.before_call(stream);
+    void* arguments[] = {&launch, leg};
+    check_cuda(
+        cudaLaunchKernel(kernel, dim3(num_sms), dim3(gpu::kThreads), arguments, launch.shared_bytes, stream),
+        "launch a kernel");
+    order.after_call(stream);
   }
 
   /// A captured call can depend only on calls of the same capture.
@@ -198,6 +238,7 @@ class CudaBackend final : public Backend {
   BackendSetup setup_;
   int device_;
   bool bulk_copies_ = bulk_copies_allowed();
+  std::int64_t arena_stride_ = stride_of(setup_.arenas, setup_.rank);
   std::shared_ptr<gpu::Resources> resources_;
   int max_sms_ = 0;
   int shared_bytes_ = 0;

@@ -5,7 +5,7 @@ namespace moeferry::gpu {
 
 template <class Number>
 __global__ void __launch_bounds__(kThreads, 1) combine_rows(const __grid_constant__ Launch launch) {
-  run_kernel<Number, false>(launch, launch.call, [](auto& block) { return combine(block); });
+  run_kernel<Number, Scope::kOneNode>(launch, launch.call, [](auto& block) { return combine(block); });
 }
 
 const void* combine_kernel(DType dtype) {

@@ -4,7 +4,7 @@
 namespace moeferry::gpu {
 
 __global__ void __launch_bounds__(kThreads, 1) run_control(const __grid_constant__ Launch launch) {
-  run_kernel<BFloat16, false>(launch, launch.call, [](auto& block) { return control(block); });
+  run_kernel<BFloat16, Scope::kOneNode>(launch, launch.call, [](auto& block) { return control(block); });
 }
 
 const void* control_kernel() { return reinterpret_cast<const void*>(run_control); }

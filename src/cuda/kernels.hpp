@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "protocol/call.hpp"
+#include "relay/leg.hpp"
 
 namespace moeferry::gpu {
 
@@ -11,7 +12,7 @@ inline constexpr int kThreads = 512;
 /// Shared memory before the protocol's workspace.
 inline constexpr int kReservedBytes = 256;
 
-/// The one argument of every kernel.
+/// The first argument of every kernel. Those of legs take the Leg as their second.
 struct Launch {
   Call call;
   std::byte* first_arena;
@@ -25,5 +26,9 @@ const void* combine_kernel(DType dtype);
 const void* control_kernel();
 /// For calls that pass is_lean().
 const void* lean_kernel(Op op);
+
+const void* greeting_kernel();
+const void* dispatch_round_kernel();
+const void* combine_round_kernel(DType dtype);
 
 }  // namespace moeferry::gpu

@@ -11,25 +11,33 @@ namespace moeferry::gpu {
 std::shared_ptr<Resources> Resources::create(const BackendSetup& setup) {
   const OnDevice on_device(setup.device.index);
   std::shared_ptr<Resources> made(new Resources(setup));
+  const std::vector<Location> locations = Links(setup.topology, setup.rank).locations;
   const std::vector<std::int32_t>& table = setup.placement.words();
+  const std::size_t location_bytes = locations.size() * sizeof(Location);
   const std::size_t table_bytes = table.size() * sizeof(std::int32_t);
 
   void* memory = nullptr;
-  check_cuda(cudaMalloc(&memory, sizeof(Private) + table_bytes), "allocate the exchange's state");
+  check_cuda(cudaMalloc(&memory, sizeof(Private) + location_bytes + table_bytes),
+             "allocate the exchange's state");
   made->local = static_cast<Private*>(memory);
-  made->placement = reinterpret_cast<std::int32_t*>(made->local + 1);
+  made->locations = reinterpret_cast<Location*>(made->local + 1);
+  made->placement = reinterpret_cast<std::int32_t*>(made->locations + locations.size());
   const SideStream stream;
+  const auto upload = [&](void* to, const void* from, std::size_t bytes) {
+    if (bytes == 0) return;
+    check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, stream.get()),
+               "copy the exchange's tables");
+  };
   check_cuda(cudaMemsetAsync(memory, 0, sizeof(Private), stream.get()), "clear the exchange's state");
-  if (table_bytes > 0) {
-    check_cuda(
-        cudaMemcpyAsync(made->placement, table.data(), table_bytes, cudaMemcpyHostToDevice, stream.get()),
-        "copy the placement");
-  }
+  upload(made->locations, locations.data(), location_bytes);
+  upload(made->placement, table.data(), table_bytes);
   stream.wait("set up the exchange's state");
 
-  check_cuda(cudaHostAlloc(&memory, sizeof(Monitor), cudaHostAllocMapped | cudaHostAllocPortable),
+  const std::size_t pinned_bytes = sizeof(Monitor) + most_carried(setup.topology) * sizeof(RoundRows);
+  check_cuda(cudaHostAlloc(&memory, pinned_bytes, cudaHostAllocMapped | cudaHostAllocPortable),
              "allocate the exchange's status words");
-  made->monitor = static_cast<Monitor*>(std::memset(memory, 0, sizeof(Monitor)));
+  made->monitor = static_cast<Monitor*>(std::memset(memory, 0, pinned_bytes));
+  made->round_rows = reinterpret_cast<RoundRows*>(made->monitor + 1);
 
   cudaMemPoolProps pool{};
   pool.allocType = cudaMemAllocationTypePinned;

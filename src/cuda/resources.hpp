@@ -6,6 +6,7 @@
 
 #include "core/backend.hpp"
 #include "protocol/monitor.hpp"
+#include "relay/leg.hpp"
 
 namespace moeferry::gpu {
 
@@ -19,8 +20,10 @@ class Resources {
 
   Private* local = nullptr;
   std::int32_t* placement = nullptr;
-  /// Pinned, and at the same address on the device.
+  Location* locations = nullptr;
+  /// These two are pinned, and at the same address on the device.
   Monitor* monitor = nullptr;
+  RoundRows* round_rows = nullptr;
   cudaMemPool_t pool = nullptr;
 
  private:

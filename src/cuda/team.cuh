@@ -9,15 +9,19 @@ namespace moeferry::gpu {
 
 extern __shared__ __align__(128) std::byte shared_memory[];
 
+enum class Scope { kLeanCalls, kOneNode, kLegs };
+
 /// A kernel's grid as the protocol's workers; see protocol/block.hpp. `Number` is the type that reduce()
 /// adds.
-template <class Number, bool kIsLean>
+template <class Number, Scope kScope>
 class Team {
  public:
-  static constexpr bool kLean = kIsLean;
+  static constexpr bool kLean = kScope == Scope::kLeanCalls;
 
-  MOEFERRY_DEVICE explicit Team(const Launch& launch)
-      : launch_(launch), port_(&reserved().barriers[threadIdx.x / 32], kLean || launch.bulk_copies, kLean) {
+  MOEFERRY_DEVICE Team(const Launch& launch, const Leg* leg)
+      : launch_(launch),
+        leg_(leg),
+        port_(&reserved().barriers[threadIdx.x / 32], kLean || launch.bulk_copies, kLean) {
     if (thread() == 0) reserved().next_task = kWarps;
     // Each line of the argument misses the constant cache once. Here the warps take those misses side by
     // side.
@@ -34,6 +38,10 @@ class Team {
   MOEFERRY_DEVICE static bool any(bool vote) { return __syncthreads_or(vote) != 0; }
   MOEFERRY_DEVICE static std::byte* workspace() { return shared_memory + kReservedBytes; }
   MOEFERRY_DEVICE int workspace_bytes() const { return launch_.shared_bytes - kReservedBytes; }
+  MOEFERRY_DEVICE static constexpr bool spans_nodes() { return kScope == Scope::kLegs; }
+  MOEFERRY_DEVICE bool maps(int rank) const {
+    return !spans_nodes() || leg_->locations[rank].node == leg_->node;
+  }
   MOEFERRY_DEVICE std::byte* arena(int rank) const {
     return launch_.first_arena + rank * launch_.arena_stride;
   }
@@ -119,13 +127,15 @@ class Team {
   }
 
   const Launch& launch_;
+  const Leg* leg_;
   WarpPort port_;
 };
 
-template <class Number, bool kLean, class Body>
-MOEFERRY_DEVICE void run_kernel(const Launch& launch, const Call& call, Body&& body) {
-  Team<Number, kLean> team(launch);
-  Block<Team<Number, kLean>> block{team, call, launch.call.header};
+template <class Number, Scope kScope, class Body>
+MOEFERRY_DEVICE void run_kernel(const Launch& launch, const Call& call, Body&& body,
+                                const Leg* leg = nullptr) {
+  Team<Number, kScope> team(launch, leg);
+  Block<Team<Number, kScope>> block{team, call, launch.call.header};
   const Outcome outcome = run_block(block, body);
   if (outcome != Outcome::kDone) [[unlikely]] {
     spoil_outputs(block, outcome == Outcome::kBroken);

@@ -1,9 +1,9 @@
 #include <algorithm>
+#include <optional>
 
-#include "core/fp8.hpp"
 #include "core/trace.hpp"
 #include "exchange/checks.hpp"
-#include "exchange/turn.hpp"
+#include "exchange/crossing.hpp"
 
 namespace moeferry {
 namespace {
@@ -74,7 +74,7 @@ void describe_arithmetic(const Exchange::State& state, const CombineArgs& args, 
   header[kFieldDType] = static_cast<std::uint32_t>(args.x.dtype);
   header[kFieldLayout] = static_cast<std::uint32_t>(call.layout);
   header[kFieldWeighted] = call.by_expert() && args.weighted && (shape.has_weights || weights.given());
-  header[kFieldReduction] = by_slot;
+  header[kFieldReduction] = by_slot || (state.spans_nodes() && args.reduction == Reduction::kAtHome);
   header[kFieldFp8Wire] = args.fp8_wire;
   header[kFieldZeroCopy] = args.zero_copy;
   header[kFieldSplit] = args.options.split;
@@ -98,9 +98,8 @@ void lend_rows(const Turn& turn, const CombineArgs& args, Call& call) {
 
 void size_rounds(const Exchange::State& state, const CombineArgs& args, Call& call) {
   const ArenaSizes& sizes = state.layout.sizes;
-  const std::int64_t wire_bytes =
-      args.fp8_wire ? std::int64_t{kWireBlockBytes} * ceil_div(call.hidden, kWireBlock) : call.format.bytes;
-  call.staged_stride = static_cast<int>(staged_stride(wire_bytes, 0));
+  call.staged_stride = static_cast<int>(staged_stride(call.wire_bytes(), 0));
+
   call.staged_width = call.by_slot() ? call.top_k : std::min(call.top_k, state.size);
   const std::int64_t token_bytes = std::int64_t{call.staged_stride} * call.staged_width;
   call.mailbox_tokens = tokens_in(sizes.mailbox, token_bytes);
@@ -123,6 +122,7 @@ Ticket Exchange::combine(const CombineArgs& args) {
   turn.raise_errors();
   Call call{.op = Op::kCombine};
   int workers = 0;
+  std::optional<Crossing> crossing;
   turn.validate([&] {
     workers = turn.workers(args.options);
     require(args.handle != nullptr, "combine needs the handle of a dispatch");
@@ -130,8 +130,17 @@ Ticket Exchange::combine(const CombineArgs& args) {
     describe_arrays(*state_, args, call);
     describe_arithmetic(*state_, args, call);
     if (args.zero_copy) lend_rows(turn, args, call);
-    size_rounds(*state_, args, call);
+    if (state_->spans_nodes()) {
+      crossing.emplace(turn, call, &args.handle->shape);
+    } else {
+      size_rounds(*state_, args, call);
+    }
   });
+  if (crossing) {
+    crossing->meet(workers, *args.handle);
+    crossing->move_rows(*args.handle);
+    return args.options.split ? turn.finished_ticket() : 0;
+  }
   if (args.options.split) return turn.start_split(call, workers, {args.handle->sent, args.handle->received});
   turn.run(call, workers);
   return 0;

@@ -155,7 +155,11 @@ std::shared_ptr<Exchange::State> construct(std::unique_ptr<Mesh> mesh, const Ori
   compare_scalars(*mesh, options);
   compare_placements(*mesh, options.placement);
   state->topology = find_topology(*mesh, options, origin.network != nullptr);
-  mesh->together([&] { state->layout = layout_for(options, state->topology); });
+  mesh->together([&] {
+    state->layout = layout_for(options, state->topology);
+    state->links = Links(state->topology, state->rank);
+    state->parcels = parcels_for(options, state->topology, state->layout);
+  });
 
   const std::function<void()> poll = [weak = std::weak_ptr(state->lifecycle)] {
     if (const std::shared_ptr<Lifecycle> lifecycle = weak.lock()) lifecycle->poll();

@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <optional>
 
 #include "core/trace.hpp"
 #include "exchange/checks.hpp"
+#include "exchange/crossing.hpp"
 #include "exchange/dispatch_outputs.hpp"
 #include "exchange/routing_shape.hpp"
 #include "protocol/plan.hpp"
@@ -25,7 +27,12 @@ class Dispatch {
     turn_.validate([&] {
       describe_rows();
       args_.handle ? describe_repeat() : describe_routing();
-      choose_way();
+      describe_delivery();
+      if (state_.spans_nodes()) {
+        crossing_.emplace(turn_, call_, &result_.handle.shape);
+      } else {
+        choose_way();
+      }
       outputs_.bind_for_start();
       if (!host_wait_) outputs_.bind_for_finish();
     });
@@ -34,7 +41,9 @@ class Dispatch {
       slot = (slot + 1) % state_.options.zero_copy_slots;
     }
 
-    if (args_.options.split) {
+    if (crossing_) {
+      run_across_nodes();
+    } else if (args_.options.split) {
       result_.ticket =
           turn_.start_split(call_, workers_,
                             {result_.handle.sent, result_.handle.received, result_.x.memory,
@@ -148,12 +157,19 @@ class Dispatch {
             "; raise zero_copy_slots or zero_copy_rows");
   }
 
+  void describe_delivery() {
+    require(!args_.options.split || !args_.zero_copy,
+            "a split call cannot be zero_copy: its start knows no final rows");
+    call_.header[kFieldOp] = static_cast<std::uint32_t>(call_.op);
+    if (args_.zero_copy) call_.header[kFieldBuffer] = 2 * state_.turns.next_zero_copy_slot;
+    call_.zero_padding = args_.zero_padding && call_.by_expert() && call_.alignment > 1;
+  }
+
   void choose_way() {
     const ArenaSizes& sizes = state_.layout.sizes;
     const std::int64_t stride = staged_stride(call_.format.bytes, call_.format.scale_bytes);
     const auto record_bytes = static_cast<std::int64_t>(sizeof(Slot)) * call_.top_k;
-    call_.header[kFieldOp] = static_cast<std::uint32_t>(call_.op);
-    call_.zero_padding = args_.zero_padding && call_.by_expert() && call_.alignment > 1;
+
     call_.staged_stride = static_cast<int>(stride);
     call_.mailbox_tokens = tokens_in(sizes.mailbox / state_.size, stride);
     call_.round_tokens = round_tokens(state_, stride);
@@ -162,15 +178,12 @@ class Dispatch {
     call_.one_round = agreed_tokens > 0 && agreed_tokens <= std::min(call_.round_tokens, call_.round_records);
 
     if (args_.options.split) {
-      require(!args_.zero_copy, "a split call cannot be zero_copy: its start knows no final rows");
       const int room =
           args_.handle ? call_.mailbox_tokens : std::min(call_.mailbox_tokens, call_.round_records);
       require(call_.tokens <= room, "x has ", call_.tokens, " tokens, but a split call has room for ", room,
               " of this size; raise split_tokens");
       call_.header[kFieldMailed] = 1;
-    } else if (args_.zero_copy) {
-      call_.header[kFieldBuffer] = 2 * state_.turns.next_zero_copy_slot;
-    } else {
+    } else if (!args_.zero_copy) {
       require(call_.round_tokens > 0, "a row of x needs ", stride, " bytes, but the arena's stage has ",
               sizes.stage, "; raise hidden or arena_bytes");
       call_.header[kFieldMailed] = call_.tokens <= std::min(call_.mailbox_tokens, kMostMailedTokens);
@@ -178,16 +191,28 @@ class Dispatch {
   }
 
   void run_around_host_wait() {
-    const Monitor& monitor = turn_.backend().monitor();
-    const Ticket ticket = call_.host_ticket = ++state_.turns.last_ticket;
+    call_.host_ticket = ++state_.turns.last_ticket;
     call_.finishes = false;
     turn_.run(call_, workers_);
-    turn_.wait_on_host([&] { return load_acquire(&monitor.counted) == ticket; });
-    if (!monitor.succeeded) {
-      turn_.raise_errors();
-      throw Aborted("the exchange was closed during a dispatch", {state_.rank});
-    }
+    turn_.await_counts(call_.host_ticket);
+    // After one round the peers have all they need.
+    bind_counted_outputs(turn_.backend().monitor().most_tokens >
+                         std::min(call_.round_tokens, call_.round_records));
+    call_.host_ticket = 0;
+    call_.starts = false;
+    call_.finishes = true;
+    turn_.run_part(call_, workers_);
+  }
 
+  void run_across_nodes() {
+    crossing_->meet(workers_, result_.handle);
+    if (host_wait_) bind_counted_outputs(true);
+    crossing_->move_rows(result_.handle);
+    if (args_.options.split) result_.ticket = turn_.finished_ticket();
+  }
+
+  void bind_counted_outputs(bool peers_need_this_rank) {
+    const Monitor& monitor = turn_.backend().monitor();
     RoutingShape& shape = result_.handle.shape;
     shape.max_tokens = monitor.most_tokens;
     shape.received = monitor.received;
@@ -196,16 +221,11 @@ class Dispatch {
     try {
       outputs_.bind_for_finish();
     } catch (const std::exception& error) {
-      // After one round the peers have all they need. More rounds cannot go on without this rank.
-      if (shape.max_tokens <= std::min(call_.round_tokens, call_.round_records)) throw;
+      if (!peers_need_this_rank) throw;
       state_.lifecycle->fail(
           Aborted(text("rank ", state_.rank, " could not allocate the output of a dispatch: ", error.what()),
                   {state_.rank}));
     }
-    call_.host_ticket = 0;
-    call_.starts = false;
-    call_.finishes = true;
-    turn_.run_part(call_, workers_);
   }
 
   Turn& turn_;
@@ -216,6 +236,7 @@ class Dispatch {
   Call call_;
   Dispatched result_;
   DispatchOutputs outputs_;
+  std::optional<Crossing> crossing_;
 };
 
 }  // namespace

@@ -118,7 +118,10 @@ Array Exchange::combine_buffer(const Matrix& dispatched_x, DType dtype, std::int
   });
 
   Turns& turns = state_->turns;
-  if (turns.lent_rows || (turn.capturing() ? !turns.proof_was_captured : turns.graph_lends_rows)) {
+  const bool may_be_read =
+      turns.lent_rows || (turn.capturing() ? !turns.proof_was_captured : turns.graph_lends_rows);
+  // Across nodes, no peer reads a combine's rows in place.
+  if (may_be_read && !state_->spans_nodes()) {
     Call call{.op = Op::kSettle, .starts = false, .overlap = static_cast<int>(turns.unfinished.size())};
     turn.run_part(call, 1);
     turns.lent_rows = false;

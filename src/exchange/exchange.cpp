@@ -7,7 +7,7 @@
 
 #include "core/trace.hpp"
 #include "exchange/checks.hpp"
-#include "exchange/turn.hpp"
+#include "exchange/crossing.hpp"
 
 namespace moeferry {
 namespace {
@@ -32,7 +32,7 @@ void Exchange::finish(Ticket ticket, Stream stream) {
   turn.finish_through(ticket);
   // Another call may have finished it, on another stream.
   turn.backend().follow(stream);
-  if (state_->options.device.kind == DeviceKind::kCpu) turn.raise_errors();
+  turn.raise_errors_if_known();
 }
 
 void Exchange::barrier(Stream stream) {
@@ -41,6 +41,7 @@ void Exchange::barrier(Stream stream) {
   turn.raise_errors();
   Call call{.op = Op::kBarrier};
   call.header[kFieldOp] = static_cast<std::uint32_t>(Op::kBarrier);
+  if (state_->spans_nodes()) return Crossing(turn, call, nullptr).meet(1, {});
   turn.run(call, 1);
 }
 
@@ -48,18 +49,18 @@ void Exchange::reject(Stream stream) { Turn(*state_, stream).reject(); }
 
 void Exchange::check() {
   Turn turn(*state_, state_->lifecycle->enter()->own_stream());
-  turn.wait_on_host([&] { return turn.backend().idle(); });
+  turn.await_idle();
   turn.raise_errors();
   state_->lifecycle->raise_if_failed();
 }
 
 Stats Exchange::stats() {
   const Turn turn(*state_, nullptr);
-  turn.wait_on_host([&] { return turn.backend().idle(); });
+  turn.await_idle();
   const auto counters = std::make_unique<Counters>();
   turn.backend().read_counters(*counters);
 
-  Stats stats{.calls = counters->calls[0] - counters->skipped};
+  Stats stats{.calls = counters->calls[0] - counters->skipped, .network_bytes = counters->network_bytes};
   int experts = state_->options.num_experts;
   for (int position = experts; position < kMaxExperts; ++position) {
     if (counters->rows[position] != 0) experts = position + 1;

@@ -4,6 +4,7 @@
 
 #include "core/fp8.hpp"
 #include "exchange/checks.hpp"
+#include "relay/leg.hpp"
 
 namespace moeferry {
 namespace {
@@ -99,7 +100,17 @@ RoutingShape routing_shape(const Exchange::State& state, const DispatchArgs& arg
                      .alignment = args.alignment,
                      .has_weights = args.topk_weights.given() ? 1 : 0,
                      .tokens = args.x.rows,
-                     .max_tokens = args.max_tokens != 0 ? args.max_tokens : options.max_tokens};
+                     .max_tokens = args.max_tokens != 0 ? args.max_tokens : options.max_tokens,
+                     .nodes = state.topology.nodes(),
+                     .carried = state.carried(),
+                     .host_waited = host_wait && state.spans_nodes() ? 1 : 0};
+  if (state.spans_nodes()) {
+    require(host_wait || shape.max_tokens > 0,
+            "across nodes, a dispatch without a host wait needs max_tokens");
+    require(experts <= greeted_experts(options.num_experts), "num_experts is ", experts,
+            ", but across nodes a call can have only ", greeted_experts(options.num_experts),
+            "; raise the exchange's num_experts");
+  }
   require(shape.max_tokens == 0 || shape.tokens <= shape.max_tokens, "x has ", shape.tokens,
           " tokens, but max_tokens is ", shape.max_tokens);
   require_within("the number of tokens", shape.tokens, 0, kMaxTokens);

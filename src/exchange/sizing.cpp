@@ -7,6 +7,7 @@
 #include "core/fp8.hpp"
 #include "core/routing.hpp"
 #include "exchange/checks.hpp"
+#include "relay/leg.hpp"
 
 namespace moeferry {
 namespace {
@@ -41,6 +42,65 @@ void check_placement(const Options& options, int ranks) {
   for (int expert = 0; expert < experts; ++expert) {
     require_within(text("placement[", expert, "]"), options.placement[expert], 0, ranks - 1);
   }
+}
+
+ArenaSizes sizes_on_one_node(const Options& options, int ranks) {
+  const std::int64_t row = sizing_row_bytes(options);
+  const std::int64_t fan_out = std::min(options.top_k, ranks);
+  const auto record = static_cast<std::int64_t>(sizeof(Slot)) * options.top_k;
+
+  ArenaSizes sizes;
+  if (options.arena_bytes > 0) {
+    sizes.stage = options.arena_bytes;
+    sizes.mailbox = std::min(options.arena_bytes / 16, 16 * kMiB);
+    sizes.record_share = std::min(options.arena_bytes / 32, 8 * kMiB) / ranks;
+  } else {
+    sizes.stage = std::clamp(product({options.max_tokens, fan_out, row}), kMiB, kLargestStage);
+    sizes.stage = std::max(sizes.stage, product({options.top_k, row}));
+    sizes.mailbox = std::min(product({std::min(options.max_tokens, kMailedTokens), fan_out, row}), 32 * kMiB);
+    // Even routing gives each rank top_k / ranks of the tokens. A busier pair takes another round.
+    const std::int64_t pair_tokens = std::min(options.max_tokens, 2 * options.max_tokens * fan_out / ranks);
+    sizes.record_share = std::min(product({pair_tokens, record}), 32 * kMiB / ranks);
+  }
+  // Any top-k fits, if only one token at a time.
+  sizes.record_share = std::max<std::int64_t>(sizes.record_share, sizeof(Slot) * kMaxTopK);
+
+  sizes.mailbox =
+      std::max(sizes.mailbox, product({options.split_tokens, std::max(options.top_k, ranks), row}));
+  sizes.record_share =
+      std::max(sizes.record_share,
+               product({options.split_tokens, 2 * std::max<std::int64_t>(record, 16 * sizeof(Slot))}));
+  return sizes;
+}
+
+/// Parcels lie in the mailboxes, and combine's terms wait for their carrier in the stage.
+ArenaSizes sizes_across_nodes(const Options& options, const Topology& topology) {
+  const std::int64_t row = sizing_row_bytes(options);
+  const std::int64_t labelled_row = row + label_bytes(options.top_k);
+  const std::int64_t token_at_home = product({options.top_k, row});
+  const int boxes = most_carried(topology);
+
+  // Of one box.
+  std::int64_t parcel = 0;
+  std::int64_t landing = 0;
+  if (options.arena_bytes > 0) {
+    // A token that would fit on one node fits here too, up to the usual least size.
+    const std::int64_t least = std::min(options.arena_bytes, kMiB);
+    parcel = std::max(options.arena_bytes / (8 * boxes), least + label_bytes(std::max(options.top_k, 64)));
+    landing = std::max(options.arena_bytes / (2 * boxes), least);
+  } else {
+    const std::int64_t tokens = std::max(options.max_tokens, options.split_tokens);
+    const std::int64_t round = std::min(tokens, round_bytes(options.device.kind) / row);
+    // A decode step takes one round, even with the reduction at home.
+    const std::int64_t decode = product({std::min(tokens, kMailedTokens), token_at_home});
+    const std::int64_t terms = round * std::min(options.top_k, largest_node(topology)) * row;
+    parcel = std::min(std::max({round * labelled_row, decode, kMiB}), kLargestStage / (4 * boxes));
+    parcel = std::max({parcel, labelled_row, token_at_home});
+    landing = std::max(std::min(std::max({terms, decode, kMiB}), kLargestStage / boxes), token_at_home);
+  }
+  return {.mailbox = ParcelLayout::mailbox_for(boxes, greeting_bytes(topology.ranks(), options.num_experts),
+                                               static_cast<std::int64_t>(sizeof(ParcelHead)) + parcel),
+          .stage = boxes * landing};
 }
 
 }  // namespace
@@ -100,39 +160,21 @@ Options resolve(const Options& given, int ranks) {
 
 ArenaLayout layout_for(const Options& options, const Topology& topology) {
   const int ranks = topology.ranks();
-  const std::int64_t row = sizing_row_bytes(options);
-  const std::int64_t fan_out = std::min(options.top_k, ranks);
-  const auto record = static_cast<std::int64_t>(sizeof(Slot)) * options.top_k;
-
-  ArenaSizes sizes;
-  if (options.arena_bytes > 0) {
-    sizes.stage = options.arena_bytes;
-    sizes.mailbox = std::min(options.arena_bytes / 16, 16 * kMiB);
-    sizes.record_share = std::min(options.arena_bytes / 32, 8 * kMiB) / ranks;
-  } else {
-    sizes.stage = std::clamp(product({options.max_tokens, fan_out, row}), kMiB, kLargestStage);
-    sizes.stage = std::max(sizes.stage, product({options.top_k, row}));
-    sizes.mailbox = std::min(product({std::min(options.max_tokens, kMailedTokens), fan_out, row}), 32 * kMiB);
-    // Even routing gives each rank top_k / ranks of the tokens. A busier pair takes another round.
-    const std::int64_t pair_tokens = std::min(options.max_tokens, 2 * options.max_tokens * fan_out / ranks);
-    sizes.record_share = std::min(product({pair_tokens, record}), 32 * kMiB / ranks);
-  }
-  // Any top-k fits, if only one token at a time.
-  sizes.record_share = std::max<std::int64_t>(sizes.record_share, sizeof(Slot) * kMaxTopK);
-
-  sizes.mailbox =
-      std::max(sizes.mailbox, product({options.split_tokens, std::max(options.top_k, ranks), row}));
-  sizes.record_share =
-      std::max(sizes.record_share,
-               product({options.split_tokens, 2 * std::max<std::int64_t>(record, 16 * sizeof(Slot))}));
+  ArenaSizes sizes =
+      topology.nodes() == 1 ? sizes_on_one_node(options, ranks) : sizes_across_nodes(options, topology);
   if (options.zero_copy_slots > 0) {
     sizes.zero_copy_buffers = 2 * options.zero_copy_slots;
-    sizes.zero_copy_buffer = product({round_up(options.zero_copy_rows, 4), row}) + 256;
+    sizes.zero_copy_buffer = product({round_up(options.zero_copy_rows, 4), sizing_row_bytes(options)}) + 256;
   }
   const ArenaLayout layout(ranks, sizes);
   require(layout.bytes <= kMaxArenaBytes, "these options need an arena of at least ", layout.bytes,
           " bytes; the limit is ", kMaxArenaBytes);
   return layout;
+}
+
+ParcelLayout parcels_for(const Options& options, const Topology& topology, const ArenaLayout& layout) {
+  if (topology.nodes() == 1) return {};
+  return {layout, most_carried(topology), greeting_bytes(topology.ranks(), options.num_experts)};
 }
 
 std::int64_t arena_bytes_for(const Options& options, int ranks) {

@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "core/arena_layout.hpp"
+#include "core/links.hpp"
 #include "moeferry/exchange.hpp"
 
 namespace moeferry {
@@ -13,5 +14,12 @@ std::chrono::duration<double> resolve_timeout(const Options& options);
 
 /// Takes resolved options.
 ArenaLayout layout_for(const Options& options, const Topology& topology);
+ParcelLayout parcels_for(const Options& options, const Topology& topology, const ArenaLayout& layout);
+
+/// Across nodes, a round holds about this much of a rank's rows. Smaller ones would be bound by their
+/// start-up, and larger ones would leave less to overlap.
+constexpr std::int64_t round_bytes(DeviceKind device) {
+  return device == DeviceKind::kCpu ? 2 << 20 : 8 << 20;
+}
 
 }  // namespace moeferry

@@ -5,6 +5,7 @@
 
 #include "core/arena_layout.hpp"
 #include "core/backend.hpp"
+#include "core/links.hpp"
 #include "core/placement.hpp"
 #include "exchange/lifecycle.hpp"
 #include "exchange/turns.hpp"
@@ -22,6 +23,12 @@ struct Exchange::State {
   std::uint64_t id = 0;
   ArenaLayout layout;
   PlacementTable placement;
+  Links links;
+  ParcelLayout parcels;
+
+  bool spans_nodes() const noexcept { return topology.nodes() > 1; }
+  /// See RoutingShape::carried.
+  int carried() const noexcept { return spans_nodes() ? static_cast<int>(links.sources.size()) + 1 : 0; }
 
   /// Owns the back end and the control channel. Safe to use from any thread.
   std::shared_ptr<Lifecycle> lifecycle;

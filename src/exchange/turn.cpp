@@ -5,7 +5,9 @@
 #include <thread>
 
 #include "exchange/checks.hpp"
+#include "exchange/crossing.hpp"
 #include "exchange/report.hpp"
+#include "group/system.hpp"
 
 namespace moeferry {
 
@@ -23,6 +25,7 @@ void Turn::raise_errors() {
   raise_fatal_errors();
   if (load_acquire(&backend_->monitor().latched) == 0 || capturing()) return;
   const std::optional<Error> error = take_error(*backend_);
+  if (state_.spans_nodes() && !resume_hop()) error->raise();
   Turns& turns = state_.turns;
   turns.abandoned.clear();
   for (const Unfinished& split : turns.unfinished) turns.abandoned.push_back(split.ticket);
@@ -30,8 +33,21 @@ void Turn::raise_errors() {
   Call resume{.op = Op::kResume, .starts = false};
   backend_->run(resume, 1, backend_->own_stream());
   // A graph may be replayed next, on any stream.
-  wait_on_host([&] { return backend_->idle(); });
+  await_idle();
   error->raise();
+}
+
+/// False if the exchange has failed meanwhile, which the next call throws.
+bool Turn::resume_hop() const {
+  const Monitor& monitor = backend_->monitor();
+  Hop& hop = *backend_->hop;
+  return !error_of([&] {
+    wait_on_host([&] {
+      return load_acquire(&monitor.left) == load_acquire(&monitor.entered) &&
+             static_cast<Word>(hop.restarts()) >= load_acquire(&monitor.stranded);
+    });
+    hop.resume();
+  });
 }
 
 void Turn::reject() {
@@ -39,18 +55,20 @@ void Turn::reject() {
   if (capturing()) return;
   // If an earlier call has failed, this one is void, and that error is the one that all ranks throw.
   finish_through(state_.turns.last_ticket);
-  wait_on_host([&] { return backend_->idle(); });
+  await_idle();
   raise_errors();
-  Call call{.op = Op::kReject, .retires = true};
+  Call call{.op = Op::kReject, .retires = !state_.spans_nodes()};
   call.header[kFieldOp] = static_cast<std::uint32_t>(Op::kReject);
   call.header[kFieldFault] = kFaultRejected;
-  backend_->run(call, 1, stream_);
+  if (!state_.spans_nodes()) return backend_->run(call, 1, stream_);
+  // Its node's ranks need this one to pass on the other nodes' headers. The caller has the better error.
+  error_of([&] { Crossing(*this, call, nullptr).meet(1, {}); });
 }
 
 int Turn::workers(const CallOptions& options) const {
   require_within("num_sms", options.num_sms, 0, INT32_MAX);
   int wanted = options.num_sms != 0 ? options.num_sms : state_.options.num_sms;
-  if (wanted == 0) wanted = state_.options.device.kind == DeviceKind::kCuda ? 16 : 1;
+  if (wanted == 0) wanted = on_cpu() ? 1 : 16;
   return std::min(wanted, backend_->max_sms());
 }
 
@@ -58,8 +76,7 @@ void Turn::run_part(Call& call, int num_sms) {
   // Otherwise the second of two split calls would have to wait for this rank's next call.
   call.retires = state_.options.split_tokens > 0 && call.takes_turn() && call.finishes;
   backend_->run(call, num_sms, stream_);
-  // The CPU has run it by now. A GPU's error is thrown by a later call.
-  if (state_.options.device.kind == DeviceKind::kCpu) raise_errors();
+  raise_errors_if_known();
 }
 
 void Turn::run(Call& call, int num_sms) {
@@ -96,7 +113,7 @@ Ticket Turn::start_split(Call& call, int num_sms, std::array<Memory, 6> keep_ali
   call.overlap = static_cast<int>(turns.unfinished.size());
   run_split_part(call, num_sms);
   turns.unfinished.push_back({++turns.last_ticket, call, num_sms, std::move(keep_alive)});
-  if (state_.options.device.kind == DeviceKind::kCpu) raise_errors();
+  raise_errors_if_known();
   return turns.last_ticket;
 }
 
@@ -110,6 +127,18 @@ void Turn::finish_through(Ticket ticket) {
     oldest.call.overlap = static_cast<int>(unfinished.size());
     run_split_part(oldest.call, oldest.num_sms);
   }
+}
+
+void Turn::await_counts(Ticket ticket) {
+  const Monitor& monitor = backend_->monitor();
+  wait_on_host([&] { return load_acquire(&monitor.counted) == ticket; });
+  if (monitor.succeeded) return;
+  raise_errors();
+  throw Aborted("the exchange was closed during a call", {state_.rank});
+}
+
+void Turn::await_idle() const {
+  wait_on_host([&] { return backend_->idle(); });
 }
 
 void Turn::wait_on_host(const std::function<bool()>& done) const {
@@ -133,8 +162,7 @@ void bind_handle(const Exchange::State& state, const Handle& handle, Call& call)
   const RoutingShape& shape = handle.shape;
   require(shape.exchange_id == state.id, "the handle comes from exchange ", shape.exchange_id,
           ", but this is exchange ", state.id);
-  require(handle.sent.get() && (handle.received.get() || shape.received == 0),
-          "the handle has lost its arrays");
+
   require_enum("the handle's layout", shape.layout, Layout::kSlab);
   require_within("the handle's num_experts", shape.num_experts, 1, kMaxExperts);
   require_within("the handle's top_k", shape.top_k, 1, kMaxTopK);
@@ -143,6 +171,12 @@ void bind_handle(const Exchange::State& state, const Handle& handle, Call& call)
   require_within("the handle's rows", shape.rows, 0, kMaxRows);
   require_within("the handle's alignment", shape.alignment, 1, INT32_MAX);
   require_within("the handle's ranks", shape.ranks, state.size, state.size);
+
+  require_within("the handle's max_tokens", shape.max_tokens, 0, kMaxTokens);
+  require_within("the handle's nodes", shape.nodes, state.topology.nodes(), state.topology.nodes());
+  require_within("the handle's carried sources", shape.carried, state.carried(), state.carried());
+  require(handle.sent.get() && (handle.received.get() || offsets_of(shape).received_words == 0),
+          "the handle has lost its arrays");
 
   call.routing = routing_of(handle);
   call.local_experts = shape.local_experts;

@@ -17,11 +17,16 @@ class Turn {
   Exchange::State& state() const { return state_; }
   Backend& backend() const { return *backend_; }
   Stream stream() const { return stream_; }
+  bool on_cpu() const { return state_.options.device.kind == DeviceKind::kCpu; }
   bool capturing() const { return backend_->capturing(stream_); }
 
   /// Throws what the workers have reported, if anything. Calls have been void since a failure, so the ranks
   /// are in step again once each has thrown it.
   void raise_errors();
+  /// The CPU has run a call by the time it returns. A GPU's error is thrown by a later call.
+  void raise_errors_if_known() {
+    if (on_cpu()) raise_errors();
+  }
 
   /// Runs `checks`. If they throw, this rank still takes its turn, so that the call fails on its peers too.
   template <class Checks>
@@ -44,14 +49,22 @@ class Turn {
   /// Runs a call that is not split, or the first part of one with a host wait.
   void run(Call& call, int num_sms);
   Ticket start_split(Call& call, int num_sms, std::array<Memory, 6> keep_alive);
+  /// For a split call that did all its work in its start.
+  Ticket finished_ticket() { return ++state_.turns.last_ticket; }
   void finish_through(Ticket ticket);
   /// Runs something that takes no turn, or the rest of a call.
   void run_part(Call& call, int num_sms);
 
-  /// Blocks until `done()`, minding errors and interruptions.
-  void wait_on_host(const std::function<bool()>& done) const;
+  /// Waits for the workers to publish the counts of the call with this Call::host_ticket. Throws if it
+  /// failed.
+  void await_counts(Ticket ticket);
+  /// Waits for this rank's queued eager calls.
+  void await_idle() const;
 
  private:
+  /// Blocks until `done()`, minding errors and interruptions.
+  void wait_on_host(const std::function<bool()>& done) const;
+  bool resume_hop() const;
   void raise_fatal_errors() const;
   void run_split_part(Call& call, int num_sms) const;
 

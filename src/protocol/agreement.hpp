@@ -10,7 +10,7 @@ template <class Team>
 MOEFERRY_HD void post_header(const Block<Team>& b) {
   MOEFERRY_UNROLL(1)
   for (int q = b.team.block(); q < b.ranks(); q += b.team.blocks()) {
-    if (b.peer(q).masked) continue;
+    if (b.peer(q).masked || !b.team.maps(q)) continue;
     Word* header = b.words(q, b.layout().header(b.number, b.rank()));
     b.template each<1>(kFields, [&](int field) {
       store_relaxed(&header[field], HeaderWord::make(b.number, b.state().header[field]));

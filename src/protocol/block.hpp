@@ -7,6 +7,7 @@
 //   thread(), threads(), block(), blocks()
 //   sync(), any(bool)            the block's barrier; `any` also reduces
 //   workspace(), workspace_bytes()
+//   spans_nodes(), maps(rank)    whether any rank is on another node, and whether this one is not
 //   arena(rank)                  where that rank's arena is mapped
 //   now(), doorbell(), pause(polls, doorbell), notify()     for waiting; see wait.hpp
 //   prefetch(address)            a hint
@@ -25,7 +26,7 @@ struct Peer {
   Word awaited_since;
   int masked;
   int blame;
-  // From its header.
+  // From its header. A leg that moves rows keeps those of its parcel in `base` and `tokens`.
   int tokens;
   int blocks;
   int mailed;
@@ -96,7 +97,9 @@ struct Block {
   MOEFERRY_HD bool is_scribe() const { return team.block() == team.blocks() - 1; }
   /// A call that writes nothing for its peers releases what earlier work wrote. One block can do that, and a
   /// fence at system scope takes longer the more of them there are.
-  MOEFERRY_HD int flagging_blocks() const { return call.all_in_place() ? 1 : team.blocks(); }
+  MOEFERRY_HD int flagging_blocks() const {
+    return call.all_in_place() && !team.spans_nodes() ? 1 : team.blocks();
+  }
   MOEFERRY_HD Range my_part(Range whole) const { return whole.part(team.block(), call.fabric.by_blocks); }
 
   MOEFERRY_HD BlockState& state() const { return *reinterpret_cast<BlockState*>(team.workspace()); }
@@ -130,6 +133,14 @@ struct Block {
          i < static_cast<unsigned>(count); i += threads) {
       body(static_cast<int>(i));
     }
+  }
+
+  /// Shares out the ranks of this node.
+  template <int kQuarter = 0, class Body>
+  MOEFERRY_HD void each_neighbour(Body&& body) const {
+    each<kQuarter>(ranks(), [&](int q) {
+      if (team.maps(q)) body(q);
+    });
   }
 
   /// Shares out every slot of `count` tokens.

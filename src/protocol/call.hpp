@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/arena_layout.hpp"
+#include "core/fp8.hpp"
 #include "core/placement.hpp"
 #include "core/routing.hpp"
 #include "protocol/monitor.hpp"
@@ -94,12 +95,19 @@ struct Call {
   MOEFERRY_HD bool split() const { return has(kFieldSplit); }
   MOEFERRY_HD bool zero_copy() const { return has(kFieldZeroCopy); }
   MOEFERRY_HD bool by_expert() const { return layout != Layout::kRank; }
-  /// Combine sends a row for each slot, not for each rank.
-  MOEFERRY_HD bool by_slot() const { return has(kFieldReduction); }
+  /// Combine adds nothing up on the way.
+  MOEFERRY_HD bool at_home() const { return has(kFieldReduction); }
+  /// It sends a row for each slot, not for each rank.
+  MOEFERRY_HD bool by_slot() const { return at_home() && by_expert(); }
+  /// Of a row on its way home.
+  MOEFERRY_HD int wire_bytes() const {
+    return has(kFieldFp8Wire) ? kWireBlockBytes * ceil_div(hidden, kWireBlock) : format.bytes;
+  }
   /// A combine whose owners read every term where it lies.
   MOEFERRY_HD bool all_in_place() const {
     return op == Op::kCombine && zero_copy() && !has(kFieldFp8Wire) && (by_slot() || !by_expert());
   }
+  MOEFERRY_HD bool moves_rows() const { return op <= Op::kCombine; }
   MOEFERRY_HD bool takes_turn() const { return op <= Op::kReject; }
   MOEFERRY_HD bool reads_handle() const {
     return !screens && (op == Op::kCombine || op == Op::kRepeatDispatch);
@@ -109,6 +117,13 @@ struct Call {
   MOEFERRY_HD int buckets() const { return fabric.ranks + placement.experts; }
   MOEFERRY_HD std::int64_t id(int token, int k) const {
     return wide_ids ? ids.at<std::int64_t>(token, k) : ids.at<std::int32_t>(token, k);
+  }
+  MOEFERRY_HD bool is_expert(std::int64_t id) const {
+    return static_cast<std::uint64_t>(id) < static_cast<std::uint64_t>(placement.experts);
+  }
+  /// Combine: the weight that the caller gave it, or else dispatch.
+  MOEFERRY_HD float weight_of(int token, int k, const Slot& slot) const {
+    return weights.data ? weights.at<float>(token, k) : slot.weight;
   }
 };
 

@@ -22,23 +22,12 @@ class CombineSteps {
   MOEFERRY_HD void send(int round) const {
     // A split call that outgrows the mailbox is refused by the rank whose tokens they are.
     if (all_in_place_ || (call_.split() && !mailed_)) return;
-    const Landing<Team> landing = landing_of(round);
-    const bool encode = call_.has(kFieldFp8Wire);
-    if (!encode && (call_.by_slot() || !call_.by_expert())) {
-      b_.team.scatter(SendTerms<Team, CopyFormat>(b_, landing, {.bytes = call_.format.bytes}, 1),
-                      b_.scratch());
-      return;
-    }
-    const SumFormat format{.dtype = call_.format.dtype,
-                           .weighted = call_.has(kFieldWeighted) && !call_.by_slot(),
-                           .encode = encode};
-    b_.team.reduce(SendTerms<Team, SumFormat>(b_, landing, format, call_.by_slot() ? call_.top_k : 1),
-                   b_.scratch());
+    send_terms(b_, landing_of(round), call_.has(kFieldFp8Wire));
   }
 
   MOEFERRY_HD bool receive(int round) const {
     const Landing<Team> landing = landing_of(round);
-    b_.team.reduce(SumTerms<Team>(b_, landing), b_.scratch());
+    b_.team.reduce(SumTerms(b_, landing), b_.scratch());
     return true;
   }
 

@@ -33,6 +33,25 @@ class Landing {
     return staged_row(call, b_.team.arena(owner) + area_, index).data;
   }
 
+  MOEFERRY_HD bool has_unweighted_rows() const {
+    return b_.call.by_slot() || in_place(b_.rank(), b_.rank(), true);
+  }
+
+  /// What slot k adds to one of this rank's tokens.
+  MOEFERRY_HD Term term(int token, int k) const {
+    const Call& call = b_.call;
+    const Slot slot = call.routing.slots[token * call.top_k + k];
+    const int expert_row = call.by_expert() ? call.routing.remote_rows[token * call.top_k + k] : 0;
+    const float weight = call.weight_of(token, k, slot);
+    const int holder = slot.rank;
+    if (!(call.by_slot() ? slot.filled : slot.lead) || b_.peer(holder).left_out()) return {};
+    if (!in_place(b_.rank(), holder, slot.alone)) {
+      return {row(b_.rank(), token, k, holder), call.by_slot() ? weight : 1.0F, call.has(kFieldFp8Wire)};
+    }
+    const int its_row = call.by_expert() ? expert_row : b_.peer(holder).base + slot.rank_index;
+    return {call.x.at(its_row) + (holder == b_.rank() ? 0 : b_.buffer_shift(holder)), weight};
+  }
+
   Range tokens;
 
  private:
@@ -40,9 +59,10 @@ class Landing {
   std::int64_t area_;
 };
 
-/// Pushes terms home. It is a scatter job where they are single rows as they stand, else a reduce job.
-template <class Team, class Format>
-class SendTerms {
+/// Pushes terms to their landing. It is a scatter job where they are single rows as they stand, else a reduce
+/// job.
+template <class Team, class Place, class Format>
+class SendTerms : public JobSize {
  public:
   struct Item {
     bool wanted;
@@ -53,7 +73,7 @@ class SendTerms {
     std::byte* to;
   };
 
-  MOEFERRY_HD SendTerms(const Block<Team>& block, const Landing<Team>& landing, const Format& term_format,
+  MOEFERRY_HD SendTerms(const Block<Team>& block, const Place& landing, const Format& term_format,
                         int items_per_token)
       : format(term_format),
         columns{0, block.call.hidden},
@@ -100,20 +120,30 @@ class SendTerms {
 
   Format format;
   Range columns;
-  int items = 0;
-  int busy = 0;
-  int width = 0;
 
  private:
   const Block<Team>& b_;
-  const Landing<Team>& landing_;
+  const Place& landing_;
   Window<Team> window_;
   int items_per_token_;
 };
 
-/// Adds up this rank's tokens: the biases, then the terms in the order of their (lead) slots.
-template <class Team>
-class SumTerms {
+template <class Team, class Place>
+MOEFERRY_HD void send_terms(const Block<Team>& b, const Place& landing, bool encode) {
+  const Call& call = b.call;
+  if (!encode && (call.by_slot() || !call.by_expert())) {
+    b.team.scatter(SendTerms(b, landing, CopyFormat{.bytes = call.format.bytes}, 1), b.scratch());
+    return;
+  }
+  const SumFormat format{
+      .dtype = call.format.dtype, .weighted = call.has(kFieldWeighted) && !call.by_slot(), .encode = encode};
+  b.team.reduce(SendTerms(b, landing, format, call.by_slot() ? call.top_k : 1), b.scratch());
+}
+
+/// Adds up this rank's tokens: the biases, then the terms in the order of their (lead) slots. `Place` says
+/// where the terms of its `tokens` lie.
+template <class Team, class Place>
+class SumTerms : public JobSize {
  public:
   struct Item {
     bool wanted;
@@ -121,13 +151,13 @@ class SumTerms {
     std::byte* to;
   };
 
-  MOEFERRY_HD SumTerms(const Block<Team>& block, const Landing<Team>& landing)
+  MOEFERRY_HD SumTerms(const Block<Team>& block, const Place& landing)
       : columns{0, block.call.hidden}, b_(block), landing_(landing) {
     const Call& call = b_.call;
-    const bool reads_rows = call.by_slot() || landing.in_place(b_.rank(), b_.rank(), true);
+
     format.dtype = call.format.dtype;
     format.to_output = true;
-    format.weighted = call.has(kFieldWeighted) && reads_rows;
+    format.weighted = call.has(kFieldWeighted) && landing.has_unweighted_rows();
     format.round_terms = format.weighted && !call.by_slot();
     biases_ = (call.bias[0].data ? 1 : 0) + (call.bias[1].data ? 1 : 0);
     width = biases_ + call.top_k;
@@ -152,29 +182,15 @@ class SumTerms {
   MOEFERRY_HD Term term(const Item& item, int index) const {
     const Call& call = b_.call;
     if (index < biases_) return {index == 0 ? call.bias[0].at(item.token) : call.bias[1].at(item.token)};
-    const int k = index - biases_;
-    const Slot slot = call.routing.slots[item.token * call.top_k + k];
-    const int expert_row = call.by_expert() ? call.routing.remote_rows[item.token * call.top_k + k] : 0;
-    const float weight = call.weights.data ? call.weights.template at<float>(item.token, k) : slot.weight;
-    const int holder = slot.rank;
-    if (!(call.by_slot() ? slot.filled : slot.lead) || b_.peer(holder).left_out()) return {};
-    if (!landing_.in_place(b_.rank(), holder, slot.alone)) {
-      return {landing_.row(b_.rank(), item.token, k, holder), call.by_slot() ? weight : 1.0F,
-              call.has(kFieldFp8Wire)};
-    }
-    const int row = call.by_expert() ? expert_row : b_.peer(holder).base + slot.rank_index;
-    return {call.x.at(row) + (holder == b_.rank() ? 0 : b_.buffer_shift(holder)), weight};
+    return landing_.term(item.token, index - biases_);
   }
 
   SumFormat format;
   Range columns;
-  int items = 0;
-  int busy = 0;
-  int width = 0;
 
  private:
   const Block<Team>& b_;
-  const Landing<Team>& landing_;
+  const Place& landing_;
   int biases_ = 0;
   int first_ = 0;
 };

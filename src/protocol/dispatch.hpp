@@ -33,10 +33,7 @@ class DispatchSteps {
   }
 
   /// Runs while the peers' rows are on their way.
-  MOEFERRY_HD void fill_gaps() const {
-    if (call_.local_ids) clear_local_ids(b_, b_.my_part({b_.state().received, call_.rows}));
-    if (call_.zero_padding) zero_padding(b_);
-  }
+  MOEFERRY_HD void fill_gaps() const { moeferry::fill_gaps(b_); }
 
   MOEFERRY_HD bool receive(int round) {
     if (round == 0 && plans_ && !receive_all_records()) return false;

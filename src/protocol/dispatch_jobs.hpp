@@ -23,7 +23,7 @@ MOEFERRY_HD Row mailed_row(const Block<Team>& b, int receiver, int sender, int t
 }
 
 template <class Team>
-class SendRows {
+class SendRows : public JobSize {
  public:
   struct Item {
     bool wanted;
@@ -68,9 +68,6 @@ class SendRows {
   }
 
   CopyFormat format;
-  int items = 0;
-  int busy = 0;
-  int width = 0;
 
  private:
   const Block<Team>& b_;
@@ -79,24 +76,38 @@ class SendRows {
   int first_ = 0;
 };
 
+/// A received token, on the way to its final rows.
+struct Delivery {
+  bool wanted;
+  int received;  ///< Its row in the rank layout.
+  Row from;
+
+  MOEFERRY_HD Copy copy(const Call& call, int k) const {
+    const int row = call.by_expert() ? call.routing.slot_rows[received * call.top_k + k] : received;
+    if (!is_below(row, call.rows) || call.out.at(row) == from.data) return {};
+    return {from, call.out.row(row)};
+  }
+};
+
+MOEFERRY_HD CopyFormat delivered_format(const Call& call) {
+  CopyFormat format = call.format;
+  format.quantize = Quantize::kNone;
+  format.to_output = true;
+  return format;
+}
+
 template <class Team>
-class ReceiveRows {
+class ReceiveRows : public JobSize {
  public:
-  struct Item {
-    bool wanted;
-    int row;
-    Row from;
-  };
+  using Item = Delivery;
 
   MOEFERRY_HD ReceiveRows(const Block<Team>& block, int round)
-      : format(block.call.format), b_(block), round_(round), window_(block, [&](int q) {
+      : format(delivered_format(block.call)), b_(block), round_(round), window_(block, [&](int q) {
           if (block.call.one_round || block.call.zero_copy() || block.peer(q).mailed)
             return Range{0, round == 0 ? block.peer(q).count : 0};
           return indices_within(block, q,
                                 round_of(round, block.call.round_tokens, block.state().most_tokens));
         }) {
-    format.quantize = Quantize::kNone;
-    format.to_output = true;
     items = window_.items;
     busy = window_.busy;
     width = b_.call.by_expert() ? b_.call.top_k : 1;
@@ -123,17 +134,9 @@ class ReceiveRows {
     return {true, token.row, staged_row(call, b_.team.arena(token.rank) + b_.layout().stage(), index)};
   }
 
-  MOEFERRY_HD Copy copy(const Item& item, int k) const {
-    const Call& call = b_.call;
-    const int row = call.by_expert() ? call.routing.slot_rows[item.row * call.top_k + k] : item.row;
-    if (!is_below(row, call.rows) || call.out.at(row) == item.from.data) return {};
-    return {item.from, call.out.row(row)};
-  }
+  MOEFERRY_HD Copy copy(const Item& item, int k) const { return item.copy(b_.call, k); }
 
   CopyFormat format;
-  int items = 0;
-  int busy = 0;
-  int width = 0;
 
  private:
   const Block<Team>& b_;

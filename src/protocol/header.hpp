@@ -64,7 +64,8 @@ enum Fault : std::uint32_t {
   kFaultBadExpert,
   kFaultFailedHandle,
   kFaultForeignHandle,
-  kFaultOutgrewMailbox
+  kFaultOutgrewMailbox,
+  kFaultStaleGraph,
 };
 
 /// A value with the low bits of its call's number above it.

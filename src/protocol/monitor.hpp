@@ -56,6 +56,7 @@ struct Counters {
   Word skipped;            ///< Numbers that no call took.
   Word rows[kMaxExperts];  ///< By expert position.
   Word waited_ns[kMaxRanks];
+  Word network_bytes;
 };
 
 /// Memory on the workers' own device.

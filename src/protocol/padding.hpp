@@ -48,6 +48,12 @@ MOEFERRY_HD void zero_padding(const Block<Team>& b) {
   }
 }
 
+template <class Team>
+MOEFERRY_HD void fill_gaps(const Block<Team>& b) {
+  if (b.call.local_ids) clear_local_ids(b, b.my_part({b.state().received, b.call.rows}));
+  if (b.call.zero_padding) zero_padding(b);
+}
+
 /// Makes sure that nothing a failed call leaves can pass for a result. If the failure may be this block's
 /// `alone`, it spoils everything and not just its part.
 template <class Team>

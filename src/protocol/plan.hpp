@@ -58,12 +58,14 @@ class Planner {
     return true;
   }
 
+  MOEFERRY_HD int total(int bucket) const { return total_[bucket]; }
+
   /// In the rank layout a peer needs only its own experts' counts.
   MOEFERRY_HD void post_counts() const {
     const int ranks = b_.ranks();
     MOEFERRY_UNROLL(1)
     for (int q = b_.team.block(); q < ranks; q += b_.team.blocks()) {
-      if (b_.peer(q).masked) continue;
+      if (b_.peer(q).masked || !b_.team.maps(q)) continue;
       const Range experts =
           call_.by_expert() ? Range{0, call_.placement.experts} : call_.placement.positions_of(q);
       Word* counts = b_.words(q, b_.layout().counts(b_.number, b_.rank()));
@@ -96,10 +98,6 @@ class Planner {
  private:
   MOEFERRY_HD Range tile_at(int first) const { return {first, smaller(first + tile_tokens_, counted_.end)}; }
 
-  MOEFERRY_HD bool is_expert(std::int64_t id) const {
-    return static_cast<std::uint64_t>(id) < static_cast<std::uint64_t>(call_.placement.experts);
-  }
-
   MOEFERRY_HD const std::byte* ids_of(int token) const {
     return static_cast<const std::byte*>(call_.ids.data) +
            token * call_.ids.token_stride * (call_.wide_ids ? 8 : 4);
@@ -120,7 +118,7 @@ class Planner {
     b_.each_slot(tile.size(), [&](int i, int k) {
       const std::int64_t id = call_.id(tile.begin + i, k);
 
-      if (is_expert(id)) {
+      if (call_.is_expert(id)) {
         std::uint32_t* words = bits_ + (i >> 5) * buckets_;
         block_or(&words[call_.placement.rank_of(static_cast<int>(id))], 1U << (i & 31));
         block_or(&words[b_.ranks() + call_.placement.position_of(static_cast<int>(id))], 1U << (i & 31));
@@ -187,7 +185,7 @@ class Planner {
   MOEFERRY_HD Slot slot_of(int token, int k, int bit) const {
     const std::int64_t id = call_.id(token, k);
     Slot slot{};
-    if (!is_expert(id)) return slot;
+    if (!call_.is_expert(id)) return slot;
     slot.weight = call_.weights.data ? call_.weights.template at<float>(token, k) : 1.0F;
     const int rank = call_.placement.rank_of(static_cast<int>(id));
     const int position = call_.placement.position_of(static_cast<int>(id));

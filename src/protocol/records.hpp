@@ -61,6 +61,28 @@ MOEFERRY_HD void write_row_weight(const Call& call, const Slot* record, const Sl
   call.row_weights[row] = weight;
 }
 
+/// Writes slot k of a received token into the handle and the outputs. `row_of(local_expert, slot)` gives its
+/// row in the expert layouts. True if the slot points to this rank, whose experts are `local`.
+template <class RowOf>
+MOEFERRY_HD bool note_slot(const Call& call, Range local, int received, const Slot* record, int k,
+                           RowOf&& row_of) {
+  const Slot entry = record[k];
+  const int local_expert = static_cast<int>(entry.position) - local.begin;
+  const bool here = entry.filled && local_expert >= 0 && local_expert < local.size();
+
+  int row = -1;
+  if (here) row = call.by_expert() ? row_of(local_expert, entry) : local_expert;
+  const int at = received * call.top_k + k;
+  call.routing.slot_rows[at] = row;
+  call.routing.weights[at] = here ? entry.weight : 0.0F;
+  if (call.row_weights && row >= 0) write_row_weight(call, record, entry, k, row);
+  if (call.local_ids && call.wide_ids)
+    static_cast<std::int64_t*>(call.local_ids)[at] = here ? local_expert : -1;
+  if (call.local_ids && !call.wide_ids)
+    static_cast<std::int32_t*>(call.local_ids)[at] = here ? local_expert : -1;
+  return here;
+}
+
 template <class Team>
 MOEFERRY_HD void receive_records(const Block<Team>& b, int round) {
   const Call& call = b.call;
@@ -77,22 +99,12 @@ MOEFERRY_HD void receive_records(const Block<Team>& b, int round) {
     if (!token.wanted) return;
     const Slot* record = record_at(b, b.rank(), token.rank, token.index - round * call.round_records);
     const Slot entry = record[k];
-    const int local_expert = static_cast<int>(entry.position) - local.begin;
-    const bool here = entry.filled && local_expert >= 0 && local_expert < local.size();
-
-    int row = -1;
-    if (here) row = call.by_expert() ? expert_row(b, token.rank, local_expert, entry) : local_expert;
-    const int at = token.row * call.top_k + k;
-    call.routing.slot_rows[at] = row;
-    call.routing.weights[at] = here ? entry.weight : 0.0F;
+    const bool here = note_slot(call, local, token.row, record, k, [&](int local_expert, const Slot& slot) {
+      return expert_row(b, token.rank, local_expert, slot);
+    });
     if (here && entry.lead) {
-      call.routing.sources[token.row] = {token.rank, entry.rank_index, k, static_cast<int>(entry.alone)};
+      call.routing.sources[token.row] = {token.rank, entry.rank_index, k, {static_cast<int>(entry.alone)}};
     }
-    if (call.row_weights && row >= 0) write_row_weight(call, record, entry, k, row);
-    if (call.local_ids && call.wide_ids)
-      static_cast<std::int64_t*>(call.local_ids)[at] = here ? local_expert : -1;
-    if (call.local_ids && !call.wide_ids)
-      static_cast<std::int32_t*>(call.local_ids)[at] = here ? local_expert : -1;
   });
 }
 

@@ -4,8 +4,7 @@
 // *job*; a mover only copies or adds them. Both are called by every thread of a block, and end with a
 // barrier.
 //
-// Every job has `items` for this block, about `busy` of which need work, and a `width`. `locate(i)` gives an
-// item with a `wanted` member.
+// Every job has a JobSize, and its `locate(i)` gives an item with a `wanted` member.
 //
 //   scatter   `job.format` is a CopyFormat. For k below the width, `job.copy(item, k)` gives a Copy.
 //             An optional chore, which takes no barrier, runs beside the copies.
@@ -19,6 +18,12 @@
 #include "moeferry/types.hpp"
 
 namespace moeferry {
+
+struct JobSize {
+  int items = 0;  ///< For this block.
+  int busy = 0;   ///< About how many of them need work.
+  int width = 0;
+};
 
 struct Row {
   std::byte* data = nullptr;

@@ -181,14 +181,15 @@ template <class Team>
 MOEFERRY_HD void tell_host(const Block<Team>& b, bool succeeded) {
   if (!b.is_scribe()) return;
   Monitor& monitor = b.monitor();
-  if (succeeded) b.each(b.call.local_experts, [&](int i) { monitor.counts[i] = b.expert(i).count; });
+  const bool counted = succeeded && b.call.op == Op::kDispatch;
+  if (counted) b.each(b.call.local_experts, [&](int i) { monitor.counts[i] = b.expert(i).count; });
   b.team.sync();
   if (!b.is_first_thread()) return;
   monitor.succeeded = succeeded ? 1 : 0;
-  if (succeeded) {
+  monitor.most_tokens = b.state().most_tokens;
+  if (counted) {
     monitor.received = b.state().received;
     monitor.rows = b.state().rows;
-    monitor.most_tokens = b.state().most_tokens;
   }
   store_release(&monitor.counted, b.call.host_ticket);
 }

@@ -54,14 +54,20 @@ MOEFERRY_HD void fill_workspace(const Block<Team>& b) {
 /// Calls up to `number` have ended here, so peers may reuse what those read.
 template <class Team>
 MOEFERRY_HD void post_retired(const Block<Team>& b, Word number) {
-  b.template each<1>(b.ranks(),
-                     [&](int q) { store_relaxed(b.words(q, ArenaLayout::retired(b.rank())), number); });
+  b.template each_neighbour<1>(
+      [&](int q) { store_relaxed(b.words(q, ArenaLayout::retired(b.rank())), number); });
   b.team.notify();
+}
+
+/// Whether `rank` may still read this rank's part in call `number - less`.
+template <class Team>
+MOEFERRY_HD bool lingers(const Block<Team>& b, int rank, Word number, int less) {
+  return b.team.maps(rank) && load_relaxed(b.words(b.rank(), ArenaLayout::retired(rank))) + less < number;
 }
 
 template <class Team>
 MOEFERRY_HD bool has_retired(const Block<Team>& b, int rank, Word number, int less) {
-  return b.peer(rank).masked || load_relaxed(b.words(b.rank(), ArenaLayout::retired(rank))) + less >= number;
+  return b.peer(rank).masked || !lingers(b, rank, number, less);
 }
 
 /// Learns the call's number and counts it. Then waits until the peers have left the last call that used the
@@ -78,8 +84,7 @@ MOEFERRY_HD Outcome open_turn(Block<Team>& b) {
   // Another block may have failed this very call already.
   const bool is_void = failed != 0 && call.takes_turn() && (failed < b.number || !call.starts);
   bool held_up = is_void;
-  b.each(claims ? b.ranks() : 0,
-         [&](int q) { held_up |= load_relaxed(b.words(b.rank(), ArenaLayout::retired(q))) + 2 < b.number; });
+  b.each(claims ? b.ranks() : 0, [&](int q) { held_up |= lingers(b, q, b.number, 2); });
   fill_workspace(b);
   held_up = b.team.any(held_up || broken != 0);
   if (held_up) [[unlikely]] {
@@ -130,7 +135,7 @@ template <class Team>
 MOEFERRY_HD void post_flag(const Block<Team>& b) {
   if (b.team.block() >= b.flagging_blocks()) return;
   b.team.sync();
-  b.template each<3>(b.ranks(), [&](int q) {
+  b.template each_neighbour<3>([&](int q) {
     store_release(b.words(q, b.layout().flag(b.rank(), b.team.block())), Flag::make(b.number, b.step));
   });
   b.team.notify();

@@ -69,6 +69,7 @@ class Patience {
     stalled_ = stalled;
     MOEFERRY_UNROLL(1)
     for (int q = 0; q < block_.ranks(); ++q) {
+      if (!block_.team.maps(q)) continue;
       store_relaxed(block_.words(q, ArenaLayout::stalled(block_.rank())), stalled ? 1 : 0);
     }
   }
@@ -93,7 +94,7 @@ class Patience {
 
 /// Polls `missing(i)` for i in [0, count) until none names a rank (it returns -1 when satisfied). It may be
 /// asked again about an item that it was satisfied with. False if the block gave up.
-template <int kQuarter = 0, class Team, class Missing>
+template <class Team, class Missing>
 MOEFERRY_HD bool poll_until(const Block<Team>& b, int count, Missing&& missing) {
   Patience<Team> patience(b);
   bool complete = false;
@@ -101,7 +102,7 @@ MOEFERRY_HD bool poll_until(const Block<Team>& b, int count, Missing&& missing) 
   do {
     doorbell = b.team.doorbell();
     complete = true;
-    b.template each<kQuarter>(count, [&](int i) {
+    b.each(count, [&](int i) {
       const int rank = missing(i);
       if (rank < 0) return;
       complete = false;

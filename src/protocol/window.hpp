@@ -76,20 +76,16 @@ MOEFERRY_HD Range indices_within(const Block<Team>& b, int rank, Range tokens) {
   const auto count_below = [&](int token) {
     if (token == 0) return 0;
     if (token >= b.state().most_tokens) return peer.count;
-    Range open{0, peer.count};
-    while (open.size() > 0) {
-      const int middle = open.begin + open.size() / 2;
-      const bool below = b.call.routing.sources[peer.start + middle].token < token;
-      open = below ? Range{middle + 1, open.end} : Range{open.begin, middle};
-    }
-    return open.begin;
+    return partition_point(
+        peer.count, [&](int index) { return b.call.routing.sources[peer.start + index].token < token; });
   };
   return {count_below(tokens.begin), count_below(tokens.end)};
 }
 
 /// The part of [0, count) that falls in a round of `per_round`.
 MOEFERRY_HD Range round_of(int round, int per_round, int count) {
-  return {smaller(round * per_round, count), smaller((round + 1) * per_round, count)};
+  const auto first = static_cast<int>(smaller<std::int64_t>(std::int64_t{round} * per_round, count));
+  return {first, first + smaller(per_round, count - first)};
 }
 
 }  // namespace moeferry

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "protocol/agreement.hpp"
+#include "relay/leg.hpp"
+
+namespace moeferry {
+
+/// No leg has more barriers among the node's ranks.
+inline constexpr int kStepsPerLeg = 4;
+
+/// The body of a leg for run_block(). It keeps the watcher informed, and starts nothing on parcels that a
+/// halted hop may have left unwritten.
+template <class Team, class Body>
+MOEFERRY_HD Outcome run_leg(Block<Team>& b, const Leg& leg, Body&& body) {
+  Monitor& monitor = b.monitor();
+  const bool informs = b.is_scribe() && b.is_first_thread();
+  if (informs) {
+    store_relaxed(&monitor.progress, b.number << 32 | static_cast<Word>(leg.index));
+    store_relaxed(&monitor.entered, b.number);
+  }
+  const bool follows_hop = leg.kind == Leg::Kind::kMeet || leg.unpacks >= 0;
+  if (follows_hop && b.team.any(b.is_first_thread() && load_relaxed(&monitor.halt) != 0))
+    return Outcome::kBroken;
+
+  b.step = 1 + kStepsPerLeg * leg.index;
+  const Outcome outcome = body();
+  if (informs && (outcome == Outcome::kFailed || (outcome == Outcome::kDone && leg.last)))
+    store_release(&monitor.left, b.number);
+  return outcome;
+}
+
+/// `round` is a DispatchRound or a CombineRound.
+template <class Team, class Round>
+MOEFERRY_HD Outcome move_rows(const Block<Team>& b, const Leg& leg, const Round& round) {
+  b.each(b.ranks(), [&](int q) {
+    b.peer(q).blocks =
+        b.team.maps(q) ? static_cast<int>(HeaderWord::value(header_word(b, q, kFieldBlocks))) : 0;
+  });
+  b.team.sync();
+  const bool intact = (leg.unpacks < 0 || round.unpack()) && (leg.packs < 0 || round.pack());
+  return intact ? Outcome::kDone : Outcome::kBroken;
+}
+
+}  // namespace moeferry
