@@ -155,6 +155,9 @@ bool serve_if_worker(int argc, char** argv,
                      const std::function<std::string(const std::string&, Seat)>& run_job) {
   if (argc != 2 || std::strcmp(argv[1], kWorkerFlag) != 0) return false;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
+  // CUDA's defaults. MPS has too few queues for what ranks as threads need in every process.
+  unsetenv("CUDA_DEVICE_MAX_CONNECTIONS");
+  unsetenv("CUDA_MODULE_LOADING");
   while (const auto message = receive_message(kWorkerSocket)) {
     std::string job;
     int rank = 0;
