@@ -112,7 +112,7 @@ def test_the_example_runs_with_numpy_alone(installed):
 
 
 def test_it_has_cuda_if_the_toolkit_was_there(installed):
-    answer = installed.run("python", "-c", "from moeferry import _native; print(_native.built_with_cuda())")
+    answer = installed.run("python", "-c", "import moeferry; print(moeferry.built_with_cuda())")
     assert answer == f"{installed.has_cuda}\n"
 
 
@@ -122,8 +122,10 @@ def test_the_selftest_passes(installed):
 
 
 def test_the_doctor_examines_this_machine(installed):
-    report = json.loads(installed.run("moeferry", "doctor", "--json", statuses=(0, 1)))
-    assert report["verdict"] in ("pass", "fail") and report["libs"] and report["node"]
+    """In its two halves, because the whole searches every disk."""
+    for half, *options in (["libs", "--search", installed.folder], ["node"]):
+        report = json.loads(installed.run("moeferry", "doctor", half, *options, "--json", statuses=(0, 1)))
+        assert report["verdict"] in ("pass", "fail") and report[half]
 
 
 def test_nothing_links_pytorch_nccl_mpi_or_the_driver(installed):
