@@ -5,8 +5,8 @@ add_library(moeferry_doctor STATIC
   env/environment.cpp env/json_manifest.cpp env/manifest.cpp env/rules.cpp
   launch/check.cpp launch/geometry.cpp
   libs/check.cpp libs/expectations.cpp libs/inventory.cpp libs/library.cpp libs/mapped.cpp
-  libs/plugin_binder.cpp libs/plugin_kinds.cpp libs/provenance.cpp libs/python.cpp libs/resolver.cpp
-  libs/rules.cpp
+  libs/plugin_binder.cpp libs/plugin_kinds.cpp libs/plugin_rules.cpp libs/provenance.cpp libs/python.cpp
+  libs/resolver.cpp libs/rules.cpp
   loader/image.cpp loader/ld_cache.cpp loader/link_map.cpp
   log/analyzer.cpp log/check.cpp log/communicators.cpp log/errors.cpp log/expectations.cpp log/facts.cpp
   log/input.cpp log/messages.cpp log/record.cpp log/training.cpp

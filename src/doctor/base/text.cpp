@@ -126,6 +126,13 @@ std::string join(const Strings& pieces, std::string_view separator) {
   return result;
 }
 
+std::string abridge(const Strings& items) {
+  constexpr size_t kShown = 4;
+  if (items.size() <= kShown) return join(items, ", ");
+  return join({items.begin(), items.begin() + kShown}, ", ") + " and " +
+         std::to_string(items.size() - kShown) + " more";
+}
+
 bool has(const Strings& list, std::string_view wanted) {
   return std::find(list.begin(), list.end(), wanted) != list.end();
 }

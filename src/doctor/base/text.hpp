@@ -41,6 +41,8 @@ bool equals_ignoring_case(std::string_view left, std::string_view right);
 Strings split(std::string_view text, std::string_view separators);
 Strings words(std::string_view text);
 std::string join(const Strings& pieces, std::string_view separator);
+/// The first few items, and how many more there are.
+std::string abridge(const Strings& items);
 bool has(const Strings& list, std::string_view wanted);
 void add_once(Strings& list, std::string_view item);
 

@@ -243,13 +243,6 @@ constexpr void (*kRules[])(const LogFacts&, const LogExpectations&, Findings&) =
 
 }  // namespace
 
-std::string abridge(const Strings& items) {
-  constexpr size_t kShown = 4;
-  if (items.size() <= kShown) return join(items, ", ");
-  return formatted("{} and {} more", join({items.begin(), items.begin() + kShown}, ", "),
-                   items.size() - kShown);
-}
-
 void judge_log(const LogFacts& log, const LogExpectations& expected, Findings& findings) {
   for (const auto rule : kRules) rule(log, expected, findings);
 }

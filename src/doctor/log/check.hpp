@@ -11,8 +11,8 @@ struct LogExpectations {
   std::string network;
   std::string gin;
   std::string commit;
-  bool complete =
-      false;  ///< The job has ended and this is all it wrote, so what is unfinished never finished.
+  /// The job has ended and this is all it wrote, so what is unfinished never finished.
+  bool complete = false;
 };
 
 struct LogOptions {
@@ -25,8 +25,5 @@ LogFacts check_log(const LogOptions& options, Findings& findings);
 
 void judge_log(const LogFacts& log, const LogExpectations& expected, Findings& findings);
 void check_log_expectations(const LogFacts& log, const LogExpectations& expected, Findings& findings);
-
-/// The first few items, and how many more there are.
-std::string abridge(const Strings& items);
 
 }  // namespace moeferry::doctor
