@@ -14,7 +14,7 @@
 namespace moeferry {
 namespace {
 
-using Mappings = std::vector<std::shared_ptr<void>>;
+using HostMappings = std::vector<std::shared_ptr<void>>;
 
 /// With these no peer can truncate an arena, which would kill its readers with SIGBUS.
 constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
@@ -42,11 +42,11 @@ std::shared_ptr<void> map_arena(const UniqueFd& fd, std::int64_t bytes, int owne
   return {base, [bytes](void* address) { munmap(address, bytes); }};
 }
 
-Mappings map_between_processes(Mesh& mesh, const std::vector<int>& node, std::int64_t bytes) {
+HostMappings map_between_processes(Mesh& mesh, const std::vector<int>& node, std::int64_t bytes) {
   UniqueFd mine;
   mesh.together([&] { mine = create_arena(bytes); });
   const std::vector<UniqueFd> all = mesh.share(mine.get(), node);
-  Mappings mappings(mesh.size());
+  HostMappings mappings(mesh.size());
   mesh.together([&] {
     for (const int rank : node) mappings[rank] = map_arena(all[rank], bytes, rank);
   });
@@ -54,7 +54,7 @@ Mappings map_between_processes(Mesh& mesh, const std::vector<int>& node, std::in
 }
 
 /// One address for each arena saves page tables, and lets ThreadSanitizer see races between ranks.
-Mappings map_between_threads(Mesh& mesh, const std::vector<int>& node, std::int64_t bytes) {
+HostMappings map_between_threads(Mesh& mesh, const std::vector<int>& node, std::int64_t bytes) {
   std::shared_ptr<void> mine;
   mesh.together([&] { mine = map_arena(create_arena(bytes), bytes, mesh.rank()); });
   return mesh.share_object(mine, node);
@@ -64,8 +64,8 @@ Mappings map_between_threads(Mesh& mesh, const std::vector<int>& node, std::int6
 
 Arenas map_host_arenas(Mesh& mesh, const Topology& topology, std::int64_t bytes) {
   const std::vector<int>& node = topology.ranks_of(topology.node_of(mesh.rank()));
-  const auto mappings = std::make_shared<Mappings>(mesh.hub() ? map_between_threads(mesh, node, bytes)
-                                                              : map_between_processes(mesh, node, bytes));
+  const auto mappings = std::make_shared<HostMappings>(mesh.hub() ? map_between_threads(mesh, node, bytes)
+                                                                  : map_between_processes(mesh, node, bytes));
   Arenas arenas;
   for (const std::shared_ptr<void>& mapping : *mappings)
     arenas.base.push_back(static_cast<std::byte*>(mapping.get()));
