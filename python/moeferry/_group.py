@@ -133,6 +133,9 @@ def as_group(group: Any) -> Group:
         return group
     if hasattr(group, "Get_rank"):
         return Group.from_mpi(group)
+    if isinstance(group, int):
+        # What torch.distributed.new_group returns on the ranks that it leaves out.
+        raise InvalidArgument(f"group is {group}: this rank is not a member of the process group")
     if any(base.__name__ == "ProcessGroup" for base in type(group).__mro__):
         return Group.from_torch(group)
     raise InvalidArgument(

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 from moeferry import _native
 from moeferry._arrays import Arrays, arrays_for
 from moeferry._errors import Error, InvalidArgument
-from moeferry._group import as_group
+from moeferry._group import Group, as_group
 from moeferry._names import Array
 from moeferry._options import device_or_cpu, make_options
 from moeferry._topology import Topology, Transport
@@ -107,9 +107,9 @@ class Lifecycle:
                 group._open(make_options(num_experts=-1, device=device_or_cpu(device)))
             error.ranks = [group.rank]
             raise
-        self._adopt(group._open(options))
+        self._adopt(group._open(options), group)
 
-    def _adopt(self, native: _native.Exchange) -> None:
+    def _adopt(self, native: _native.Exchange, group: Group | None) -> None:
         self._native = native
         options = native.options
         self.rank: int = native.rank
@@ -118,6 +118,8 @@ class Lifecycle:
         self.original_ranks: list[int] = native.original_ranks
         #: Which ranks share a node, and what joins the nodes.
         self.topology = Topology._of(native.topology)
+        # Keeps the caller's process group alive, for as long as rows travel on it.
+        self._group = group if self.topology.network == "host" else None
         self.id: int = native.id
         self.device: str = f"cuda:{options.device_index}" if options.cuda else "cpu"
         self.num_experts: int = options.num_experts
@@ -154,7 +156,10 @@ class Lifecycle:
 
     def close(self) -> None:
         """Lets queued calls end and frees everything. Waits for no peer. Raises an error nobody has seen."""
-        self._native.close()
+        try:
+            self._native.close()
+        finally:
+            self._group = None
 
     def abort(self) -> None:
         """From any thread: fails this rank's waits and its peers', finalizes what is attached, and frees."""
@@ -171,7 +176,7 @@ class Lifecycle:
         This one is closed. ``place`` is given the survivors' old ranks, and returns the new placement.
         """
         survivor = type(self).__new__(type(self))
-        survivor._adopt(self._native.shrink(place))
+        survivor._adopt(self._native.shrink(place), self._group)
         return survivor
 
     def reject(self, message: str) -> NoReturn:

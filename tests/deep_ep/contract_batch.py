@@ -4,6 +4,7 @@ import gc
 
 import torch
 import torch.distributed as dist
+from ranks import nodes_of_ranks
 
 
 def same_bits(got, expected):
@@ -31,15 +32,10 @@ def replayable(step, device):
 class Batch:
     """Arrays named `all_*` hold the tokens of all ranks on the CPU, by rank and then by token."""
 
-    def __init__(self, device, tokens=(9, 0, 12), hidden=200, experts=12, top_k=4, seed=0, empty_slots=0.2):
-        self.device, self.tokens, self.hidden, self.experts, self.top_k = (
-            device,
-            tokens,
-            hidden,
-            experts,
-            top_k,
-        )
+    def __init__(self, device, tokens=None, hidden=200, experts=12, top_k=4, seed=0, empty_slots=0.2):
+        self.device, self.hidden, self.experts, self.top_k = device, hidden, experts, top_k
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self.tokens = tokens = tokens or (9, 0, 12, 7)[: self.ranks]
         self.placement = torch.arange(experts).tensor_split(self.ranks)
         self.local = self.placement[self.rank].tolist()
         self.random = torch.Generator().manual_seed(seed)
@@ -107,18 +103,25 @@ class Batch:
             y[row] = self._add(self.all_y[token][self.here[token]])
         return y.to(self.device)
 
-    def combined(self, biases=(), per_rank=True):
+    def combined(self, biases=(), per_rank=True, per_node=True):
         """The contract's arithmetic for this rank's tokens. `biases` are for all tokens."""
+        nodes = nodes_of_ranks()
         out = torch.empty_like(self.all_x)
         for token, owners in enumerate(self.all_owners.tolist()):
-            terms = [bias[token] for bias in biases]
-            for slot, owner in enumerate(owners):
-                if owner >= 0 and not per_rank:
-                    terms.append(self.all_y[token, slot])
-                elif owner >= 0 and owner not in owners[slot + 1 :]:
-                    terms.append(self._add(self.all_y[token][self.all_owners[token] == owner]))
-            out[token] = self._add(terms)
+            terms = [(owner, y) for owner, y in zip(owners, self.all_y[token], strict=True) if owner >= 0]
+            if per_rank:
+                terms = self._add_by_key(terms)
+            if per_rank and per_node and len(set(nodes)) > 1:
+                terms = self._add_by_key([(nodes[owner], y) for owner, y in terms])
+            out[token] = self._add([*(bias[token] for bias in biases), *(y for _, y in terms)])
         return self.mine(out)
+
+    def _add_by_key(self, terms):
+        """A rounded sum for each key, in the order of their last terms."""
+        groups = {}
+        for key, y in terms:
+            groups[key] = [*groups.pop(key, ()), y]
+        return [(key, self._add(group)) for key, group in groups.items()]
 
     def _add(self, terms):
         return sum((term.float() for term in terms), torch.zeros(self.hidden)).bfloat16()

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from contract_batch import Batch, replayable, same_bits
 from deep_ep import Buffer
 from deep_ep.utils.math import per_token_cast_to_fp8
-from ranks import SIZE, on_devices
+from ranks import SIZE, on_devices, on_one_node
 from test_v1_callers import plan
 
 LIMIT = 12
@@ -18,20 +18,23 @@ SLAB = SIZE * LIMIT
 
 def make_buffer(batch, **options):
     size = Buffer.get_low_latency_rdma_size_hint(
-        num_max_dispatch_tokens_per_rank=LIMIT, hidden=batch.hidden, num_ranks=SIZE, num_experts=batch.experts
+        num_max_dispatch_tokens_per_rank=LIMIT,
+        hidden=batch.hidden,
+        num_ranks=batch.ranks,
+        num_experts=batch.experts,
     )
     return Buffer(dist.group.WORLD, 0, size, low_latency_mode=True, device=batch.device, **options)
 
 
 def check_slabs(batch, got, everyones):
-    assert got.shape[:2] == (len(batch.local), SLAB)
+    assert got.shape[:2] == (len(batch.local), batch.ranks * LIMIT)
     for slab, (tokens, _) in zip(got, batch.pairs, strict=True):
         same_bits(slab[: len(tokens)], everyones[tokens])
 
 
 def answers(batch):
-    local = len(batch.local)
-    return batch.expert_answers(local * SLAB, range(0, local * SLAB, SLAB)).view(local, SLAB, -1)
+    local, slab = len(batch.local), batch.ranks * LIMIT
+    return batch.expert_answers(local * slab, range(0, local * slab, slab)).view(local, slab, -1)
 
 
 def check_weighted_sum(batch, out, without_rank=-1):
@@ -143,7 +146,7 @@ def round_trip_without(rank, buffer, batch):
     )
 
 
-@on_devices
+@on_one_node
 def test_vllm_masks_a_rank_and_recovers(device):
     batch = Batch(device)
     buffer = make_buffer(batch, enable_shrink=True)
@@ -162,7 +165,7 @@ def test_vllm_masks_a_rank_and_recovers(device):
     dist.barrier()
 
 
-@on_devices
+@on_one_node
 def test_a_silent_rank_is_masked(device):
     batch = Batch(device)
     with mock.patch.dict(os.environ, MOEFERRY_TIMEOUT="2"):

@@ -3,18 +3,17 @@
 import importlib
 import itertools
 import math
-import os
-from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import deep_ep
 import pytest
 import torch
 import torch.distributed as dist
 from contract_batch import Batch, same_bits
-from deep_ep.utils import gate, refs, testing
+from deep_ep.utils import envs, gate, refs, testing
 from deep_ep.utils import math as helpers
-from ranks import SIZE, on_ranks, run_python
+from ranks import SIZE, on_ranks, printed_by
 
 import moeferry
 import moeferry.deep_ep
@@ -157,12 +156,19 @@ def test_timers_run_the_function_and_can_be_divided_by():
     assert len(times) == 2 and all(map(math.isnan, times))
 
 
-def test_init_dist_without_a_gpu(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(deep_ep.__file__).parents[1]), prepend=os.pathsep)
-    for name, value in {"CUDA_VISIBLE_DEVICES": "", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"}.items():
-        monkeypatch.setenv(name, value)
-    script = (
-        "import torch; from deep_ep.utils.envs import *; rank, size, group = init_dist(0, 1, seed=7);"
-        "dist_print(f'{rank} {size} {group.name()} {torch.initial_seed()} {torch.ones(1).dtype}')"
-    )
-    assert run_python("-c", script).stdout.endswith("0 1 gloo 7 torch.bfloat16\n")
+def join_as_scripts_do():
+    # These scripts count nodes where torchrun counts ranks, so this is two nodes of one rank.
+    with mock.patch.object(torch.cuda, "device_count", return_value=0):
+        rank, size, group = envs.init_dist(0, 1, seed=7)
+    dtype = torch.ones(1).dtype
+    torch.set_default_dtype(torch.float32)
+    _, output = printed_by(envs.dist_print, f"{rank} {size} {group.name()} {torch.initial_seed()} {dtype}")
+    dist.destroy_process_group()
+    return output
+
+
+def test_init_dist_without_a_gpu(pool):
+    assert pool.launch(join_as_scripts_do, 2) == [
+        "0 2 gloo 7 torch.bfloat16\n",
+        "1 2 gloo 8 torch.bfloat16\n",
+    ]

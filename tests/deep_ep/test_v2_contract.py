@@ -24,7 +24,7 @@ def test_combine_is_bit_exact(device, per_rank):
             )
             y = batch.expert_answers(len(rows), batch.starts()) if expand else batch.rank_answers(len(rows))
             for count, bias in enumerate((None, batch.mine(biases[0]), tuple(map(batch.mine, biases)))):
-                expected = batch.combined(biases[:count], per_rank or not expand)
+                expected = batch.combined(biases[:count], per_rank or not expand, per_node=per_rank)
                 same_bits(buffer.combine(y, handle, bias=bias)[0], expected)
 
 
@@ -109,7 +109,7 @@ def test_deferred_epilogue_reads_the_bias_at_the_wait(device):
 @on_devices
 def test_a_buffer_of_bytes_takes_any_batch(device):
     buffer = deep_ep.ElasticBuffer(dist.group.WORLD, num_bytes=2 << 20, device=device)
-    assert buffer.get_logical_domain_size() == deep_ep.get_physical_domain_size(dist.group.WORLD) == (1, SIZE)
+    assert buffer.get_logical_domain_size() == (1, SIZE)
     buffer.barrier(with_cpu_sync=True)
     batch = Batch(device, tokens=(300, 0, 250), hidden=4100, top_k=2)
     rows, _, _, handle, _ = buffer.dispatch(batch.x, batch.ids, num_experts=12, num_max_tokens_per_rank=300)

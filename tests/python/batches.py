@@ -2,7 +2,6 @@
 
 import torch
 import torch.distributed as dist
-from ranks import SIZE
 
 import moeferry
 
@@ -30,20 +29,21 @@ class Batch:
         self,
         ep,
         seed=0,
-        tokens=(13, 0, 6),
+        tokens=None,
         hidden=HIDDEN,
         top_k=TOP_K,
         experts=EXPERTS,
         dtype=torch.float32,
         only=None,
     ):
+        tokens = tokens or (13, 0, 6, 9)[: ep.size]
         random = torch.Generator().manual_seed(seed)
         total = sum(tokens)
         self.all_x = torch.randint(-4, 5, (total, hidden), generator=random).to(dtype)
         self.all_ids = torch.randint(-1, experts if only is None else only, (total, top_k), generator=random)
         self.all_weights = 2.0 ** torch.randint(-1, 1, (total, top_k), generator=random)
         self.sources = torch.tensor(
-            [(r, t) for r in range(SIZE) for t in range(tokens[r])], dtype=torch.int32
+            [(r, t) for r in range(ep.size) for t in range(tokens[r])], dtype=torch.int32
         ).view(-1, 2)
         self.local_experts = ep.experts_of(ep.rank, experts)
         self.mine = slice(sum(tokens[: ep.rank]), sum(tokens[: ep.rank + 1]))

@@ -1,9 +1,3 @@
-import pytest
-from ranks import Pool
+from ranks import pool
 
-
-@pytest.fixture(scope="session")
-def pool():
-    workers = Pool()
-    yield workers
-    workers.stop()
+__all__ = ["pool"]

@@ -6,8 +6,7 @@ import pytest
 import torch
 from batches import HIDDEN, Batch, open_exchange, same
 from layers import Problem, parallel_layer
-from ranks import on_devices, on_ranks
-from torch._dynamo.testing import CompileCounterWithBackend
+from ranks import on, on_devices, on_ranks
 from torch.utils.checkpoint import checkpoint
 
 import moeferry
@@ -30,9 +29,9 @@ def train_once(ep, layer, **sizes):
     problem.check(out)
 
 
-@pytest.mark.parametrize(("layout", "host_wait"), [("expert", True), ("rank", False), ("slab", False)])
-@on_ranks
-def test_a_layer_is_one_graph_for_any_number_of_tokens(layout, host_wait):
+def one_graph(layout, host_wait):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
     with open_exchange("cpu", timeout=TIMEOUT) as ep:
         counter = CompileCounterWithBackend("aot_eager")
         layer = compiled(
@@ -43,8 +42,20 @@ def test_a_layer_is_one_graph_for_any_number_of_tokens(layout, host_wait):
         assert counter.frame_count == (ep.rank == 0)
 
 
-@on_devices
+@pytest.mark.parametrize(
+    ("layout", "host_wait", "nodes"),
+    [("expert", True, None), ("rank", False, None), ("rank", True, "aba"), ("slab", False, "aba")],
+)
+def test_a_layer_is_one_graph_for_any_number_of_tokens(pool, layout, host_wait, nodes):
+    pool.run(one_graph, nodes, layout=layout, host_wait=host_wait)
+
+
+@on("cpu:aba", "cuda")
 def test_inductor_with_checkpointing(device):
+    from torch._inductor import config
+
+    # Probing the processor and precompiling vector headers would take longer than all the rest.
+    config.cpp.vec_isa_ok, config.cpp_cache_precompile_headers = False, False
     with open_exchange(device, timeout=TIMEOUT) as ep:
         layer = functools.partial(parallel_layer, ep, host_wait=False)
         if ep.rank == 0:
@@ -111,3 +122,12 @@ def test_declared_shapes_are_the_real_ones(device):
             torch.library.opcheck(
                 torch.ops.moeferry.dispatch.default, arguments, test_utils="test_faketensor"
             )
+
+
+@on("cpu", "cpu:aba")
+def test_declared_routing_after_a_host_wait(device):
+    """Sizes that depend on the data are symbols, and the others must be right."""
+    with open_exchange(device, timeout=TIMEOUT) as ep:
+        options = (None, "expert", [0, 1, 0, 0], True, ep._key, True, None, False, 0, False)
+        arguments = (*Batch(ep).arguments, *options)
+        torch.library.opcheck(torch.ops.moeferry.dispatch.default, arguments, test_utils="test_faketensor")

@@ -89,7 +89,9 @@ def test_ranks_that_disagree():
 
 
 @pytest.mark.parametrize(
-    "bad", [{"dtype": torch.float64}, {"hidden": "wide"}, {"placement": 3}, {"top_k": -1}], ids=str
+    "bad",
+    [{"dtype": torch.float64}, {"hidden": "wide"}, {"placement": 3}, {"top_k": -1}, {"transport": "rdma"}],
+    ids=str,
 )
 @on_ranks
 def test_a_bad_option_fails_construction_on_every_rank(bad):

@@ -31,36 +31,40 @@ def check_handle(batch, handle):
     received = batch.received()
     count, here = len(received), batch.local_ids()[received] >= 0
     assert handle.rank_starts.tolist() == [
-        int((batch.sources[received, 0] < r).sum()) for r in range(SIZE + 1)
+        int((batch.sources[received, 0] < r).sum()) for r in range(handle.shape.ranks + 1)
     ]
     same(handle.sources[:count], batch.sources[received])
     same(handle.slot_weights[:count], batch.all_weights[received] * here)
     same(handle.slot_rows[:count] >= 0, here)
 
 
-def round_trip(device, layout, host_wait, alignment=1, **sizes):
-    with open_exchange(device) as ep:
-        batch = Batch(ep, **sizes)
-        options = {"num_experts": sizes.get("experts", 0), "alignment": alignment}
-        got = ep.dispatch(*batch.arguments, layout=layout, host_wait=host_wait, **options)
-        assert (got.host_counts is not None) == host_wait
-        check_handle(batch, moeferry.Handle(got.shape, got.sent.clone(), got.received.clone()))
-        if not host_wait:
-            assert got.shape == ep.plan_shape(*batch.ids.shape, layout=layout, **options)
+def check_round_trip(ep, layout, host_wait, alignment=1, **sizes):
+    batch = Batch(ep, **sizes)
+    options = {"num_experts": sizes.get("experts", 0), "alignment": alignment}
+    got = ep.dispatch(*batch.arguments, layout=layout, host_wait=host_wait, **options)
+    assert (got.host_counts is not None) == host_wait
+    check_handle(batch, moeferry.Handle(got.shape, got.sent.clone(), got.received.clone()))
+    if not host_wait:
+        assert got.shape == ep.plan_shape(*batch.ids.shape, layout=layout, **options)
 
-        if layout == "rank":
-            received = batch.received()
-            assert len(got.x) == (len(received) if host_wait else SIZE * MAX_TOKENS)
-            same(got.x[: len(received)], batch.all_x[received])
-            same(got.topk_idx[: len(received)], batch.local_ids()[received])
-            assert (got.topk_idx[len(received) :] == -1).all()
-            y = (got.x * got.topk_weights.sum(1, keepdim=True)).to(got.x.dtype)
-            same(ep.combine(y, got), batch.combined())
-        else:
-            assert got.x.dim() == (3 if layout == "slab" else 2)
-            assert got.topk_idx is None and got.topk_weights is None
-            check_expert_rows(batch, got, alignment)
-            same(ep.combine(run_sign_experts(got, batch.local_experts), got), batch.combined(sign_of))
+    if layout == "rank":
+        received = batch.received()
+        assert len(got.x) == (len(received) if host_wait else ep.size * MAX_TOKENS)
+        same(got.x[: len(received)], batch.all_x[received])
+        same(got.topk_idx[: len(received)], batch.local_ids()[received])
+        assert (got.topk_idx[len(received) :] == -1).all()
+        y = (got.x * got.topk_weights.sum(1, keepdim=True)).to(got.x.dtype)
+        same(ep.combine(y, got), batch.combined())
+    else:
+        assert got.x.dim() == (3 if layout == "slab" else 2)
+        assert got.topk_idx is None and got.topk_weights is None
+        check_expert_rows(batch, got, alignment)
+        same(ep.combine(run_sign_experts(got, batch.local_experts), got), batch.combined(sign_of))
+
+
+def round_trip(device, layout, host_wait, **options):
+    with open_exchange(device) as ep:
+        check_round_trip(ep, layout, host_wait, **options)
 
 
 @pytest.mark.parametrize("host_wait", [True, False])
@@ -87,6 +91,7 @@ def test_any_shape(pool, device):
         tokens=st.tuples(*[st.integers(0, MAX_TOKENS)] * SIZE),
         hidden=st.integers(1, 300) | st.just(2880),
         experts=st.integers(1, 20),
+        nodes=st.sampled_from([None, "aab", "aba", "abc"] if device == "cpu" else [None]),
         top_k=st.integers(1, 2),
         dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
     )

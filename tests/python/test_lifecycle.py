@@ -29,26 +29,6 @@ def round_trip(ep):
     np.testing.assert_array_equal(ep.combine(got.x, got), X)
 
 
-class Communicator:
-    """The three methods that moeferry uses of mpi4py's."""
-
-    def __init__(self, rank, board, barrier):
-        self.Get_rank, self.Get_size = lambda: rank, lambda: len(board)
-        self._board, self._barrier = board, barrier
-
-    def allgather(self, mine):
-        self._board[self.Get_rank()] = mine
-        self._barrier.wait()
-        return list(self._board)
-
-
-def test_mpi_communicator_as_group():
-    board, barrier = [None] * 2, threading.Barrier(2)
-    exchanges = open_all([Communicator(rank, board, barrier) for rank in range(2)])
-    assert [ep.local_experts for ep in exchanges] == [[0, 1, 2], [3, 4, 5]]
-    each(round_trip, exchanges)
-
-
 def test_faults_of_the_all_gather_reach_the_caller():
     with pytest.raises(ZeroDivisionError):
         moeferry.Exchange(moeferry.Group(0, 2, lambda mine: 1 / 0), **SIZES)
@@ -149,24 +129,3 @@ def test_interpreter_exit_closes_open_exchanges():
     """
     result = run_python("-c", textwrap.dedent(script))
     assert (result.stdout, result.stderr) == ("finalized\n", "")
-
-
-def test_an_exchange_outlives_its_process_group(tmp_path):
-    script = f"""
-        import sys
-        import torch
-        import torch.distributed as dist
-        import moeferry
-
-        store = "file://{tmp_path}/store"
-        dist.init_process_group("gloo", init_method=store, rank=int(sys.argv[1]), world_size=2)
-        ep = moeferry.Exchange(dist.group.WORLD, **{SIZES}, timeout=60)
-        dist.destroy_process_group()
-        x = torch.rand(6, 8)
-        got = ep.dispatch(x, torch.arange(6)[:, None])
-        assert torch.equal(ep.combine(got.x, got), x)
-        ep.close()
-        print("closed")
-    """
-    results = each(lambda rank: run_python("-c", textwrap.dedent(script), rank), [0, 1])
-    assert [result.stdout.split()[-1] for result in results] == ["closed", "closed"]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from batches import HIDDEN, MAX_TOKENS, Batch, open_exchange, run_sign_experts, same, sign_of
-from ranks import on_devices
+from ranks import on_devices, on_one_node
 
 import moeferry
 
@@ -99,7 +99,7 @@ def test_split_calls(device):
             same(pending.finish(), batch.combined(sign_of) + 1)
 
 
-@on_devices
+@on_one_node
 def test_masked_rank_is_left_out(device):
     with open_exchange(device, split_tokens=MAX_TOKENS, maskable=True) as ep:
         batch = Batch(ep, tokens=(5, 6, 0))

@@ -11,6 +11,7 @@ import contextlib
 import datetime
 import queue
 import threading
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -68,7 +69,10 @@ class _Channel(threading.Thread):
                     return
 
     def _carry(self, step: _Step) -> None:
-        group, tag = self._network.group, _FIRST_TAG + self._channel % _FIRST_TAG
+        group, tag = self._network.group(), _FIRST_TAG + self._channel % _FIRST_TAG
+        if group is None:
+            step.end(RuntimeError("the process group no longer exists"))
+            return
         # Gloo sends only once it knows of the matching receive.
         for start, transfers in ((group.recv, step.receives), (group.send, step.sends)):
             for peer, data in transfers:
@@ -98,7 +102,8 @@ class _Channel(threading.Thread):
 
 class GlooNetwork:
     def __init__(self, group: Any) -> None:
-        self.group = group
+        #: Weak, so that an exchange on one node does not put off the end of the group.
+        self.group = weakref.ref(group)
         self._lock = threading.Lock()
         self._channels: dict[int, _Channel] = {}
 

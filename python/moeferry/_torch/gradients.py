@@ -115,9 +115,8 @@ def _redispatch_backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor |
     sent, received = ctx.saved_tensors
     if not ctx.needs_input_grad[0]:
         return (None,) * 12
-    return _Route(ctx, sent, received).sum_home(_or_zeros(grads[0], ctx.rows, sent.device), ctx.layout), *[
-        None
-    ] * 11
+    grad_x = _Route(ctx, sent, received).sum_home(_or_zeros(grads[0], ctx.rows, sent.device), ctx.layout)
+    return grad_x, *[None] * 11
 
 
 def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

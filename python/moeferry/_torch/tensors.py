@@ -1,5 +1,6 @@
 """Calls on tensors: straight into the library, unless autograd or the compiler has to see them."""
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +19,10 @@ if TYPE_CHECKING:
 _DTYPES = tuple(getattr(torch, name, torch.uint8) for name in DTYPES)
 
 
+def _is_current(gpu: torch.device) -> bool:
+    return torch.cuda.is_available() and torch.cuda.current_device() == gpu.index
+
+
 class Tensors(Arrays):
     array_type = Tensor
     #: Other subclasses may have no memory of their own, so they go through PyTorch's dispatcher.
@@ -31,6 +36,8 @@ class Tensors(Arrays):
         #: For deterministic mode, in which torch.empty also fills the rows that hold no token.
         self.careful = Tensors(device, quick=False) if quick else None
         place = torch.device(device)
+        # The quick way allocates on the current device, and would open a context on it.
+        quick = quick and (place.type == "cpu" or _is_current(place))
         shortcuts = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
         empty = torch.zeros if zeroed else torch.empty
         self.native = _native.Framework(
@@ -98,6 +105,12 @@ class Tensors(Arrays):
         if isinstance(out, Tensor):
             torch.autograd.graph.increment_version(out)
         return result
+
+    @staticmethod
+    def export(array: Any) -> tuple[object, int | None, bool]:
+        # Tensor.__dlpack__ refuses a tensor of any GPU but the current one.
+        with torch.cuda.device_of(array) if isinstance(array, Tensor) else contextlib.nullcontext():
+            return Arrays.export(array)
 
     @staticmethod
     def address_of_empty(array: Array) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import moeferry
-from moeferry.bench.launch import run_ranks
+from moeferry.bench.launch import is_reporter, launched_ranks, run_launched_rank, run_ranks
 from moeferry.bench.report import Event, Report, Row
 from moeferry.bench.settings import LIBRARIES, Settings
 
@@ -24,11 +24,13 @@ def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m moeferry.bench",
         description="Times dispatch and combine from Python, with a process for each rank: moeferry, its "
-        "DeepEP adapter, DeepEP itself if it is installed, and PyTorch's all_to_all_single.",
+        "DeepEP adapter, DeepEP itself if it is installed, and PyTorch's all_to_all_single. It starts its "
+        "ranks itself, unless torchrun has.",
     )
     add = parser.add_argument
     add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
-    add("--ranks", type=_positive, help="default: 8 on GPUs, 2 on the CPU")
+    add("--ranks", type=_positive, help="default: torchrun's; else 8 on GPUs, 2 for each node on the CPU")
+    add("--nodes", type=_positive, help="treat the ranks as this many nodes; default: as they really are")
     add("--experts", type=_positive, default=256, help="default: %(default)s")
     add("--top-k", type=_positive, default=8, help="default: %(default)s")
     add("--hidden", type=_positive, default=7168, help="default: %(default)s")
@@ -51,9 +53,10 @@ def _make_parser() -> argparse.ArgumentParser:
 def _resolve(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Settings:
     gpus = moeferry.cuda_device_count()
     on_gpu = args.device == "cuda" or (args.device is None and gpus > 0)
+    launched = launched_ranks()
     settings = Settings(
         device="cuda" if on_gpu else "cpu",
-        ranks=args.ranks or (8 if on_gpu else 2),
+        ranks=args.ranks or launched or (8 if on_gpu else 2 * (args.nodes or 1)),
         experts=args.experts,
         top_k=args.top_k,
         hidden=args.hidden,
@@ -63,18 +66,24 @@ def _resolve(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Setti
         libraries=tuple(dict.fromkeys(args.libraries)),
         samples=args.samples,
         timeout=args.timeout,
+        pretended_nodes=args.nodes or 0,
     )
     if importlib.util.find_spec("torch") is None:
         parser.error("this benchmark needs PyTorch; `moeferry bench` does not")
     if on_gpu and gpus == 0:
         parser.error("--device is cuda, but moeferry finds no GPU")
+    if launched not in (None, settings.ranks):
+        parser.error(f"--ranks is {settings.ranks}, but torchrun has started {launched}")
+    if settings.pretended_nodes > settings.ranks:
+        parser.error(f"--nodes is {args.nodes}; it must not exceed --ranks ({settings.ranks})")
     if settings.experts % settings.ranks != 0:
         parser.error(
             f"--experts is {settings.experts}; the peers need a multiple of --ranks ({settings.ranks})"
         )
     if settings.top_k > settings.experts:
         parser.error(f"--top-k is {settings.top_k}; it must not exceed --experts ({settings.experts})")
-    if on_gpu and gpus < settings.ranks and "CUDA_MPS_PIPE_DIRECTORY" not in os.environ:
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", settings.ranks))
+    if on_gpu and gpus < local_ranks and "CUDA_MPS_PIPE_DIRECTORY" not in os.environ:
         print(
             "warning: ranks share a GPU; unless MPS is running, they will take turns on it", file=sys.stderr
         )
@@ -85,7 +94,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _make_parser()
     args = parser.parse_args(argv)
     report = Report(_resolve(parser, args))
-    if args.output is not None and (args.output.is_dir() or not os.access(args.output.parent, os.W_OK)):
+    output = args.output if is_reporter() else None
+    if output is not None and (output.is_dir() or not os.access(output.parent, os.W_OK)):
         parser.error(f"--output is {args.output}, which cannot be written")
 
     def record(event: Event) -> None:
@@ -93,11 +103,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(event, Row):
             print(f"measured {event.library}: {event.tokens} tokens, {event.layout} layout", file=sys.stderr)
             # After every row, so that a peer's crash costs nothing that was measured before it.
-            if args.output is not None:
-                args.output.write_text(json.dumps(report.to_json(), indent=2) + "\n")
+            if output is not None:
+                output.write_text(json.dumps(report.to_json(), indent=2) + "\n")
 
-    failed = run_ranks(report.settings, record)
-    print(json.dumps(report.to_json(), indent=2) if args.json else report.to_table())
+    failed: list[int] = []
+    if launched_ranks() is None:
+        failed = run_ranks(report.settings, record)
+    else:
+        run_launched_rank(report.settings, record)
+    if is_reporter():
+        print(json.dumps(report.to_json(), indent=2) if args.json else report.to_table())
     if failed:
         print(f"error: the run is incomplete, because ranks {failed} failed", file=sys.stderr)
     return 1 if failed else 0

@@ -35,6 +35,10 @@ class Contender(ABC):
     @abstractmethod
     def combine(self, y: torch.Tensor, handle: Any) -> torch.Tensor: ...
 
+    def result(self, combined: torch.Tensor, handle: Any) -> torch.Tensor:
+        """Each token's sum, from what ``combine`` returned. Not timed."""
+        return combined
+
     @abstractmethod
     def close(self) -> None: ...
 
@@ -113,8 +117,20 @@ class Elastic(Contender):
         self._buffer.destroy()
 
 
+class Route(NamedTuple):
+    """The token of each row that is sent, and the rows for and from each rank."""
+
+    order: torch.Tensor
+    sent: list[int]
+    received: list[int]
+    tokens: int
+
+    def sum(self, returned: torch.Tensor) -> torch.Tensor:
+        return returned.new_zeros(self.tokens, returned.shape[1]).index_add_(0, self.order, returned)
+
+
 class AllToAll(Contender):
-    """Index, ``all_to_all_single`` and ``index_add_``. Unlike the others, it sends no ids or weights."""
+    """Index, ``all_to_all_single`` and ``index_add_``. A token goes once to a rank, without ids or weights."""
 
     layouts = ("rank",)
     capturable = False
@@ -125,33 +141,59 @@ class AllToAll(Contender):
         self._local_experts = settings.experts // settings.ranks
 
     def dispatch(self, work: Workload, layout: str, host_wait: bool) -> Received:
+        route = self._route(work)
+
+        def deliver(rows: torch.Tensor) -> torch.Tensor:
+            return self._exchange(rows.index_select(0, route.order), route.sent, route.received)
+
+        return Received(deliver(work.x), None if work.scales is None else deliver(work.scales), route)
+
+    def combine(self, y: torch.Tensor, handle: Route) -> torch.Tensor:
+        return handle.sum(self._exchange(y, handle.received, handle.sent))
+
+    def close(self) -> None:
+        """It owns nothing."""
+
+    def _route(self, work: Workload) -> Route:
         wanted = torch.zeros(self._ranks, work.tokens, dtype=torch.bool, device=work.x.device)
         wanted.scatter_(0, (work.topk_idx // self._local_experts).T, True)
         counts = wanted.sum(1).repeat(2, 1)
         dist.all_to_all_single(counts[1], counts[0], group=self._group)
         sent, received = counts.tolist()
-        order = wanted.nonzero()[:, 1]
+        return Route(wanted.nonzero()[:, 1], sent, received, work.tokens)
 
-        def deliver(rows: torch.Tensor) -> torch.Tensor:
-            return self._exchange(rows.index_select(0, order), sent, received)
-
-        scales = None if work.scales is None else deliver(work.scales)
-        return Received(deliver(work.x), scales, (order, sent, received, work.tokens))
-
-    def combine(self, y: torch.Tensor, handle: Any) -> torch.Tensor:
-        order, sent, received, tokens = handle
-        return y.new_zeros(tokens, y.shape[1]).index_add_(0, order, self._exchange(y, received, sent))
-
-    def _exchange(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
-        out = rows.new_empty(sum(received), rows.shape[1])
+    def _exchange(
+        self, rows: torch.Tensor, sent: list[int], received: list[int], out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        out = rows.new_empty(sum(received), rows.shape[1]) if out is None else out
         # As bytes, since Gloo knows no FP8.
         dist.all_to_all_single(
             out.view(torch.uint8), rows.view(torch.uint8), received, sent, group=self._group
         )
         return out
 
-    def close(self) -> None:
-        """It owns nothing."""
+
+class BareAllToAll(AllToAll):
+    """The least that any code around ``all_to_all_single`` could take: it neither packs, allocates nor sums."""
+
+    _work: Workload | None = None
+
+    def dispatch(self, work: Workload, layout: str, host_wait: bool) -> Received:
+        if work is not self._work:
+            self._work, self._got = work, super().dispatch(work, layout, host_wait)
+            order = self._got.handle.order
+            pairs = ((work.x, self._got.x), (work.scales, self._got.scales))
+            self._packed = [(rows.index_select(0, order), out) for rows, out in pairs if rows is not None]
+            self._returned = work.x.new_empty(len(order), work.x.shape[1], dtype=torch.bfloat16)
+        for rows, out in self._packed:
+            self._exchange(rows, self._got.handle.sent, self._got.handle.received, out)
+        return self._got
+
+    def combine(self, y: torch.Tensor, handle: Route) -> torch.Tensor:
+        return self._exchange(y, handle.received, handle.sent, self._returned)
+
+    def result(self, combined: torch.Tensor, handle: Route) -> torch.Tensor:
+        return handle.sum(combined)
 
 
 def import_real_deep_ep() -> Any:

@@ -1,11 +1,13 @@
-"""Starts a process for each rank, and passes on what rank 0 reports."""
+"""Starts a process for each rank, or joins those of torchrun, and passes on what rank 0 reports."""
 
 import multiprocessing
+import os
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from typing import Any
 
 from moeferry.bench.report import Event
 from moeferry.bench.settings import Settings
@@ -14,9 +16,28 @@ from moeferry.bench.settings import Settings
 _GRACE_SECONDS = 5.0
 
 
+def launched_ranks() -> int | None:
+    """The size of the job, if torchrun has started this process as one of its ranks."""
+    launched = all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
+    return int(os.environ["WORLD_SIZE"]) if launched else None
+
+
+def is_reporter() -> bool:
+    return launched_ranks() is None or int(os.environ["RANK"]) == 0
+
+
+def run_launched_rank(settings: Settings, on_event: Callable[[Event], None]) -> None:
+    from moeferry.bench.rank import Rank
+
+    rank = Rank(settings, int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"]), "env://")
+    rank.run(on_event if is_reporter() else lambda event: None)
+
+
 def run_ranks(settings: Settings, on_event: Callable[[Event], None]) -> list[int]:
     """Returns the ranks that failed, each of which has printed why."""
-    context = multiprocessing.get_context("spawn")
+    # A fork server imports PyTorch once for all ranks. Its children could not use a driver that it had opened.
+    multiprocessing.set_forkserver_preload(["moeferry.bench.rank"])
+    context: Any = multiprocessing.get_context("forkserver" if settings.device == "cpu" else "spawn")
     reader, writer = context.Pipe(duplex=False)
     with reader, writer, tempfile.TemporaryDirectory() as folder:
         ranks = [
@@ -56,4 +77,5 @@ def _end(ranks: Sequence[BaseProcess]) -> None:
 def _rank_main(settings: Settings, rank: int, store: str, writer: Connection) -> None:
     from moeferry.bench.rank import Rank
 
-    Rank(settings, rank, store).run(writer.send if rank == 0 else lambda event: None)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    Rank(settings, rank, rank, f"file://{store}").run(writer.send if rank == 0 else lambda event: None)

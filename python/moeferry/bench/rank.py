@@ -10,7 +10,15 @@ import torch
 import torch.distributed as dist
 
 import moeferry.deep_ep
-from moeferry.bench.contenders import AllToAll, Contender, Elastic, Native, Unavailable, import_real_deep_ep
+from moeferry.bench.contenders import (
+    AllToAll,
+    BareAllToAll,
+    Contender,
+    Elastic,
+    Native,
+    Unavailable,
+    import_real_deep_ep,
+)
 from moeferry.bench.report import Event, Machine, Row, Skipped
 from moeferry.bench.settings import GRAPH_TOKENS, Settings
 from moeferry.bench.timing import Timer
@@ -18,25 +26,37 @@ from moeferry.bench.workload import Workload, WrongResult
 
 
 class Rank:
-    def __init__(self, settings: Settings, rank: int, store: str) -> None:
+    def __init__(self, settings: Settings, rank: int, local_rank: int, init_method: str) -> None:
         self._settings = settings
         self._rank = rank
         self._device = torch.device("cpu")
         if settings.device == "cuda":
-            self._device = torch.device("cuda", rank % torch.cuda.device_count())
+            self._device = torch.device("cuda", local_rank % torch.cuda.device_count())
             torch.cuda.set_device(self._device)
         else:
             torch.set_num_threads(settings.num_sms)
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        if settings.pretended_nodes:
+            self._pretend(rank * settings.pretended_nodes // settings.ranks)
         self._timeout = timedelta(seconds=settings.timeout)
-        dist.init_process_group(
-            "gloo", init_method=f"file://{store}", rank=rank, world_size=settings.ranks, timeout=self._timeout
-        )
+        dist.init_process_group("gloo", init_method, self._timeout, world_size=settings.ranks, rank=rank)
+
+    def _pretend(self, node: int) -> None:
+        os.environ["MOEFERRY_NODE_ID"] = f"pretended-{node}"
+        if self._device.type == "cuda":
+            # NCCL uses its network only between hosts, and takes two ranks on a GPU only if those differ.
+            os.environ["NCCL_HOSTID"] = f"rank-{self._rank}" if self._shares_gpu else f"node-{node}"
+
+    @property
+    def _shares_gpu(self) -> bool:
+        return int(os.environ.get("LOCAL_WORLD_SIZE", self._settings.ranks)) > torch.cuda.device_count()
 
     @torch.inference_mode()
     def run(self, report: Callable[[Event], None]) -> None:
         on_gpu = self._device.type == "cuda"
-        report(Machine(torch.cuda.get_device_name() if on_gpu else "CPU", str(torch.__version__)))
+        name = torch.cuda.get_device_name() if on_gpu else "CPU"
+        world, timeout = dist.group.WORLD, self._settings.timeout
+        with moeferry.Exchange(world, arena_bytes=1 << 20, device=self._device, timeout=timeout) as probe:
+            report(Machine(name, str(torch.__version__), probe.topology.nodes, probe.topology.network))
         for library in self._settings.libraries:
             try:
                 contender = self._make(library)
@@ -56,18 +76,21 @@ class Rank:
             return Native(self._settings, self._device)
         if library == "moeferry.deep_ep":
             return Elastic(moeferry.deep_ep, dist.group.WORLD, self._settings, device=self._device)
-        if library == "torch":
-            return AllToAll(self._nccl_group if self._device.type == "cuda" else None, self._settings)
+        if library in ("torch", "torch.bare"):
+            kind = AllToAll if library == "torch" else BareAllToAll
+            return kind(self._nccl_group if self._device.type == "cuda" else None, self._settings)
         module = import_real_deep_ep()
         if self._device.type != "cuda":
             raise Unavailable("it needs a GPU")
+        if self._settings.pretended_nodes:
+            raise Unavailable("it needs real nodes, with RDMA")
         if self._settings.hidden % 256 != 0:
             raise Unavailable("it needs a hidden size that is a multiple of 256")
         return Elastic(module, self._nccl_group, self._settings)
 
     @cached_property
     def _nccl_group(self) -> Any:
-        shared = self._settings.ranks > torch.cuda.device_count()
+        shared = self._shares_gpu and not self._settings.pretended_nodes
         if shared and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
             raise Unavailable("ranks share a GPU, which needs NCCL 2.30 and NCCL_MULTI_RANK_GPU_ENABLE=1")
         os.environ.setdefault("NCCL_MAX_CTAS", str(self._settings.num_sms))
@@ -89,7 +112,7 @@ class Rank:
         combine = Timer(lambda: contender.combine(y, got.handle), self._device, graph)
         combine_us = combine.median_microseconds(samples)
         try:
-            work.check(combine.result, layout, weighted)
+            work.check(contender.result(combine.result, got.handle), layout, weighted)
         except WrongResult as error:
             raise WrongResult(f"{library}, {layout} layout, rank {self._rank}: {error}") from None
         return Row(library, work.tokens, layout, weighted, graph, dispatch_us, combine_us)

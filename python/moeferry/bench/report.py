@@ -10,6 +10,7 @@ _TITLES = {
     "moeferry.deep_ep": "moeferry, adapter",
     "deep_ep": "DeepEP V2",
     "torch": "all_to_all_single",
+    "torch.bare": "all_to_all, bare",
 }
 
 
@@ -17,6 +18,8 @@ _TITLES = {
 class Machine:
     device_name: str
     torch_version: str
+    nodes: int = 1
+    network: str = "memory"
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Report:
             {
                 "name": _TITLES[row.library],
                 **{key: getattr(settings, key) for key in shared},
+                "nodes": self.machine.nodes,
                 "tokens": row.tokens,
                 "layout": row.layout,
                 "weighted": row.weighted,
@@ -81,8 +85,12 @@ class Report:
     def to_table(self) -> str:
         settings = self.settings
         workers = "SMs" if settings.device == "cuda" else "threads"
+        ranks = f"{settings.ranks} ranks"
+        if self.machine.nodes > 1:
+            kind = "pretended nodes" if settings.pretended_nodes else "nodes"
+            ranks += f" on {self.machine.nodes} {kind} (network: {self.machine.network})"
         lines = [
-            f"{self.machine.device_name}: {settings.ranks} ranks, {settings.experts} experts, "
+            f"{self.machine.device_name}: {ranks}, {settings.experts} experts, "
             f"top-{settings.top_k}, hidden {settings.hidden}, {settings.payload.upper()} out, BF16 back, "
             f"{workers} per rank: {settings.num_sms}",
             "Median microseconds per call on the slowest rank; all results checked.",
@@ -100,5 +108,7 @@ class Report:
                 f"{row.tokens:>6}  {layout:<16} {_TITLES[row.library]:<18} {launch:<6} "
                 f"{row.dispatch_us:>9.1f} {row.combine_us:>9.1f} {row.total_us:>9.1f} {ratio:>10}"
             )
+        if any(row.library == "torch.bare" for row in self.rows):
+            lines.append("bare: only the collectives, on rows that are already packed, without the sums.")
         lines += [f"{each.library} was left out: {each.reason}" for each in self.skipped]
         return "\n".join(lines)

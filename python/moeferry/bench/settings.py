@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 #: In the order of measurement.
-LIBRARIES = ("moeferry", "moeferry.deep_ep", "deep_ep", "torch")
+LIBRARIES = ("moeferry", "moeferry.deep_ep", "deep_ep", "torch", "torch.bare")
 #: On a GPU, batches up to this size are replayed from CUDA graphs.
 GRAPH_TOKENS = 128
 
@@ -23,3 +23,5 @@ class Settings:
     libraries: tuple[str, ...]
     samples: int
     timeout: float
+    #: Splits the ranks into this many nodes of consecutive ranks. 0 leaves the nodes as they are.
+    pretended_nodes: int = 0

@@ -4,7 +4,7 @@ import torch
 
 from moeferry.deep_ep._buffer import Buffer
 from moeferry.deep_ep._config import Config
-from moeferry.deep_ep._elastic import get_logical_domain_size, get_physical_domain_size
+from moeferry.deep_ep._domains import get_logical_domain_size, get_physical_domain_size
 from moeferry.deep_ep._elastic_versions import ElasticBuffer, EPBuffer
 from moeferry.deep_ep._ep_handle import EPHandle
 from moeferry.deep_ep._events import EventHandle, EventOverlap

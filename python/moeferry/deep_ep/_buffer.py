@@ -52,15 +52,20 @@ class Buffer(LowLatencyCalls):
         self.explicitly_destroy = explicitly_destroy
         self.enable_shrink = enable_shrink
         self._scratch: dict[object, torch.Tensor] = {}
-        self.runtime = Runtime(
-            self.group,
-            device,
-            explicitly_destroy,
-            arena_bytes=max(num_nvl_bytes, _low_latency.LEAST_STAGING_BYTES),
-            maskable=enable_shrink,
-            timeout=_SHRINK_TIMEOUT if enable_shrink and "MOEFERRY_TIMEOUT" not in os.environ else None,
-            **(_low_latency.room_in(num_rdma_bytes, self.group_size) if low_latency_mode else {}),
-        )
+        try:
+            self.runtime = Runtime(
+                self.group,
+                device,
+                explicitly_destroy,
+                arena_bytes=max(num_nvl_bytes, _low_latency.LEAST_STAGING_BYTES),
+                maskable=enable_shrink,
+                timeout=_SHRINK_TIMEOUT if enable_shrink and "MOEFERRY_TIMEOUT" not in os.environ else None,
+                **(_low_latency.room_in(num_rdma_bytes, self.group_size) if low_latency_mode else {}),
+            )
+        except InvalidArgument as error:
+            # Callers of this API know the option by DeepEP's name.
+            error.args = (str(error).replace("maskable", "enable_shrink"),)
+            raise
         self.rank = self.runtime.exchange.rank
 
     def destroy(self) -> None:

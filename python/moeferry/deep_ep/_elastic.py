@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 
 from moeferry import arena_bytes_for
+from moeferry._exchange import Reduction
+from moeferry.deep_ep import _domains
 from moeferry.deep_ep import _elastic_calls as calls
 from moeferry.deep_ep._ep_handle import EPHandle
 from moeferry.deep_ep._events import EventHandle, EventOverlap
@@ -17,16 +19,6 @@ DEFAULT_CPU_TIMEOUT = 300
 DEFAULT_GPU_TIMEOUT = 100
 _SIZE_STEP = 2 << 20
 _TOP_K_IF_UNKNOWN = 32
-
-
-def get_physical_domain_size(group: dist.ProcessGroup) -> tuple[int, int]:
-    """The number of nodes, and the ranks on each."""
-    return 1, group.size()
-
-
-def get_logical_domain_size(group: dist.ProcessGroup, allow_hybrid_mode: bool = True) -> tuple[int, int]:
-    """The number of scale-out and of scale-up ranks."""
-    return get_physical_domain_size(group) if allow_hybrid_mode else (1, group.size())
 
 
 def resolve_timeout(cpu_seconds: float, gpu_seconds: float) -> float | None:
@@ -69,8 +61,10 @@ class ElasticBase:
         self.allow_multiple_reduction, self.prefer_overlap_with_compute = flags[2:]
         self.num_allocated_qps = num_allocated_qps or (129 if self.allow_hybrid_mode else 17)
         self.explicitly_destroy = explicitly_destroy
-        self.num_rdma_ranks, self.num_nvlink_ranks = self.get_physical_domain_size()
-        self.num_scaleout_ranks, self.num_scaleup_ranks = self.get_logical_domain_size()
+        topology = self.runtime.exchange.topology
+        _domains.remember(group, topology)
+        self.num_rdma_ranks, self.num_nvlink_ranks = _domains.physical(topology, self.rank_idx)
+        self.num_scaleout_ranks, self.num_scaleup_ranks = _domains.logical(topology, self.allow_hybrid_mode)
         self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(self.rank_idx, self.num_scaleup_ranks)
         self._default_sms = 16 if self.prefer_overlap_with_compute else 64
         if self.runtime.on_gpu:
@@ -114,10 +108,10 @@ class ElasticBase:
         return min(16 * num_sms + 1 if self.allow_hybrid_mode else min(num_sms, 9), self.num_allocated_qps)
 
     def get_physical_domain_size(self) -> tuple[int, int]:
-        return get_physical_domain_size(self.group)
+        return self.num_rdma_ranks, self.num_nvlink_ranks
 
     def get_logical_domain_size(self) -> tuple[int, int]:
-        return get_logical_domain_size(self.group, self.allow_hybrid_mode)
+        return self.num_scaleout_ranks, self.num_scaleup_ranks
 
     def get_comm_stream(self) -> torch.cuda.Stream | None:
         """None on the CPU."""
@@ -149,7 +143,10 @@ class ElasticBase:
             args = args._replace(max_tokens=self.num_max_tokens_per_rank)
         if not args.num_sms:
             args = args._replace(num_sms=self._default_sms if args.handle is None else args.handle.num_sms)
-        return calls.dispatch(runtime, args, streams)
+        result, event = calls.dispatch(runtime, args, streams)
+        if args.handle is None:
+            result[3]._scaleout_ranks = self.num_scaleout_ranks
+        return result, event
 
     def _combine(
         self,
@@ -160,5 +157,14 @@ class ElasticBase:
         num_sms: int,
         streams: calls.Streams,
     ) -> tuple[calls.CombineResult, EventOverlap]:
-        per_rank = bool(self.allow_multiple_reduction)
-        return calls.combine(alive(self.runtime), x, handle, topk_weights, bias, num_sms, per_rank, streams)
+        runtime = alive(self.runtime)
+        calls.check_handle(runtime, handle)
+        reduction = self._reduction_for(handle)
+        return calls.combine(runtime, x, handle, topk_weights, bias, num_sms, reduction, streams)
+
+    def _reduction_for(self, handle: EPHandle) -> Reduction:
+        if not self.allow_multiple_reduction:
+            return "at_home"
+        # The exchange cannot sum on each rank without summing on each node too. Rank rows need neither.
+        direct = self.num_rdma_ranks > 1 and not self.allow_hybrid_mode
+        return "at_home" if direct and not handle.do_expand else "per_rank"

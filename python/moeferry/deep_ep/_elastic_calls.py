@@ -132,11 +132,10 @@ def combine(
     topk_weights: torch.Tensor | None,
     bias: Rows | None,
     num_sms: int,
-    round_per_rank: bool,
+    reduction: Reduction,
     streams: Streams,
 ) -> tuple[CombineResult, EventOverlap]:
     exchange = runtime.exchange
-    check_handle(runtime, handle)
     num_sms = runtime.sms(num_sms or handle.num_sms)
 
     def work() -> CombineResult:
@@ -146,7 +145,6 @@ def combine(
             shape = routing.shape
             expected = (shape.rows,) if handle.do_expand else (shape.rows, shape.top_k)
             runtime.require("topk_weights", topk_weights, expected, torch.float32)
-        reduction: Reduction = "at_home" if handle.do_expand and not round_per_rank else "per_rank"
         out = exchange.combine(x, routing, bias=bias, weighted=False, reduction=reduction, num_sms=num_sms)
         if topk_weights is None:
             return out, None

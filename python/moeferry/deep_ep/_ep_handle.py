@@ -38,6 +38,7 @@ class EPHandle:
     _routing: Handle | None = None
     _exchange_id = 0
     _captured = False
+    _scaleout_ranks = 1
     #: The end of an asynchronous dispatch.
     _done: EventHandle | None = None
 
@@ -101,6 +102,11 @@ class EPHandle:
 
     @_Derived
     def psum_num_recv_tokens_per_scaleup_rank(self, routing: Handle) -> Any:
+        if self._scaleout_ranks > 1:
+            self._await_dispatch()
+            starts = routing.rank_starts[:-1].view(self._scaleout_ranks, -1)
+            ends = routing.rank_starts[1:].view(starts.shape)
+            return (ends - starts[:, :1]).sum(0, dtype=torch.int32)
         if not self.do_expand:
             return routing.rank_starts[1:]
         self._await_dispatch()
@@ -163,9 +169,8 @@ def _narrowed(routing: Handle, received: int, rows: int) -> Handle:
     shape = routing.shape
     if (shape.received, shape.rows) == (received, rows):
         return routing
-    narrow = Handle(
-        shape._replace(received=received, rows=rows), routing.sent, torch.empty_like(routing.received)
-    )
+    # The arrays lie at the end of their vector, so the private words after them stay in place.
+    narrow = Handle(shape._replace(received=received, rows=rows), routing.sent, routing.received.clone())
     for name, width in (("sources", 4), ("slot_rows", shape.top_k)):
         whole = routing._part(name, routing.received, (shape.received, width))
         narrow._part(name, narrow.received, (received, width)).copy_(whole[:received])

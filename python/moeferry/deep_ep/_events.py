@@ -26,7 +26,7 @@ class EventHandle:
 
     def _hold(self, stream: torch.cuda.Stream | None) -> None:
         if self._event is not None:
-            self._event.wait(stream)
+            self._event.wait(torch.cuda.current_stream(self._event.device) if stream is None else stream)
 
 
 class EventOverlap:

@@ -52,6 +52,8 @@ class LowLatencyCalls:
             refuse("dispatch_wait_recv_cost_stats")
         runtime, stats = self._enter(async_finish, return_recv_hook), cumulative_local_expert_recv_stats
         exchange = runtime.exchange
+        if num_experts < 1:
+            exchange.reject(f"num_experts is {num_experts}; it must be at least 1")
         if stats is not None:
             runtime.require_stats(stats, num_experts)
         quantize: Quantize | None = None

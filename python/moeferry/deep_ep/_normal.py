@@ -6,7 +6,7 @@ import torch
 
 from moeferry import Dispatched, Handle
 from moeferry.deep_ep import _slots
-from moeferry.deep_ep._runtime import Rows, Runtime, alive, pack
+from moeferry.deep_ep._runtime import Rows, Runtime, alive, pack, round_up
 
 #: V1 calls this many consecutive ranks a node, whatever the hardware.
 _NODE_RANKS = 8
@@ -69,6 +69,8 @@ def dispatch(runtime: Runtime, x: Rows, plan: Plan, num_sms: int) -> tuple[Any, 
     exchange, in_rank, per_expert = runtime.exchange, plan.is_token_in_rank, plan.num_tokens_per_expert
     if not isinstance(in_rank, torch.Tensor) or not isinstance(per_expert, torch.Tensor):
         exchange.reject("a dispatch without a handle needs is_token_in_rank and num_tokens_per_expert")
+    if per_expert.numel() == 0:
+        exchange.reject("num_tokens_per_expert is empty; it needs an entry for each expert")
     if plan.topk_idx is None and plan.topk_weights is not None:
         exchange.reject("topk_weights needs topk_idx")
     if plan.alignment < 1:
@@ -106,7 +108,7 @@ def dispatch(runtime: Runtime, x: Rows, plan: Plan, num_sms: int) -> tuple[Any, 
             )
             totals = gathered.x.sum(0).tolist()
             counts = [totals[expert] for expert in local]
-    counts = [count + -count % plan.alignment for count in counts]
+    counts = [round_up(count, plan.alignment) for count in counts]
     return pack(got), ids, weights, counts, _make_handle(runtime, got.handle, in_rank)
 
 

@@ -13,6 +13,9 @@ ResultT = TypeVar("ResultT")
 #: Rows, or quantised rows and their scales.
 Rows: TypeAlias = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
+#: DeepEP's limit. A buffer never learns the real count, and across nodes the exchange must reserve for it.
+_MOST_EXPERTS = 2048
+
 
 def round_up(value: int, multiple: int) -> int:
     return value + -value % multiple
@@ -27,7 +30,7 @@ class Runtime:
     def __init__(self, group: Any, device: Any, explicitly_destroy: bool, **options: Any) -> None:
         if device is None:
             device = "cuda" if torch.cuda.is_available() else "cpu"
-        self.exchange = Exchange(group, device=device, **options)
+        self.exchange = Exchange(group, device=device, num_experts=_MOST_EXPERTS, **options)
         self.device = torch.device(self.exchange.device)
         self.on_gpu = self.device.type == "cuda"
         self.comm_stream: torch.cuda.Stream | None = None
@@ -49,7 +52,10 @@ class Runtime:
         return torch.cuda.current_stream(self.device) if self.on_gpu else None
 
     def capturing(self) -> bool:
-        return self.on_gpu and torch.cuda.is_current_stream_capturing()
+        if not self.on_gpu:
+            return False
+        with torch.cuda.device(self.device):
+            return torch.cuda.is_current_stream_capturing()
 
     def unpack(self, x: Rows) -> tuple[torch.Tensor, torch.Tensor | None]:
         if not isinstance(x, tuple):
@@ -86,6 +92,9 @@ class Runtime:
         """
         if torch.is_grad_enabled():
             with torch.no_grad():
+                return self.run(work, inputs, previous_event, asynchronous)
+        if self.on_gpu and torch.cuda.current_device() != self.device.index:
+            with torch.cuda.device(self.device):
                 return self.run(work, inputs, previous_event, asynchronous)
         comm, previous = self.comm_stream, handle_of(previous_event)
         if comm is None or (previous is None and not asynchronous):

@@ -1,0 +1,105 @@
+"""What changes for DeepEP's callers on several nodes. Their usual calls run on two nodes in the other files."""
+
+import deep_ep
+import pytest
+import torch
+import torch.distributed as dist
+from contract_batch import Batch, replayable, same_bits
+from deep_ep.utils import refs
+from ranks import nodes_of_ranks, on, on_four_ranks
+from test_low_latency_callers import LIMIT, answers, check_slabs, check_weighted_sum
+from test_low_latency_callers import make_buffer as make_low_latency_buffer
+from test_v1_callers import LAYOUT_NAMES, plan
+from test_v2_callers import make_buffer
+
+import moeferry
+
+
+@on("cpu:aaaa", "cpu:aabb", "cpu:aaab", "cpu:abab")
+def test_domain_sizes(device):
+    nodes, rank, group = nodes_of_ranks(), dist.get_rank(), dist.new_group()
+    physical = len(set(nodes)), nodes.count(nodes[rank])
+    logical = (2, 2) if nodes == "aabb" else (1, 4)
+    if not torch.cuda.is_available():
+        assert deep_ep.get_physical_domain_size(group) == physical
+    for hybrid, expected in ((True, logical), (False, (1, 4))):
+        buffer = deep_ep.ElasticBuffer(group, 2 << 20, allow_hybrid_mode=hybrid, device=device)
+        assert (
+            buffer.get_physical_domain_size() == (buffer.num_rdma_ranks, buffer.num_nvlink_ranks) == physical
+        )
+        assert (
+            buffer.get_logical_domain_size()
+            == (buffer.num_scaleout_ranks, buffer.num_scaleup_ranks)
+            == expected
+        )
+        assert (buffer.scaleout_rank_idx, buffer.scaleup_rank_idx) == divmod(rank, expected[1])
+        if rank == 0:
+            assert deep_ep.get_logical_domain_size(group, hybrid) == expected
+        buffer.barrier()
+    dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize(("hybrid", "multiple"), [(True, True), (False, True), (True, False)])
+@on_four_ranks
+def test_counts_and_arithmetic(device, hybrid, multiple):
+    buffer = make_buffer(device, allow_hybrid_mode=hybrid, allow_multiple_reduction=multiple)
+    batch = Batch(device, hidden=2880, top_k=6)
+    width = buffer.num_scaleup_ranks
+    by_rail = (batch.all_ranks[batch.arriving] % width).bincount(minlength=width).cumsum(0).int()
+    results = {}
+    for expand in (False, True):
+        rows, _, _, handle, _ = buffer.dispatch(batch.x, batch.ids, num_experts=12, do_expand=expand)
+        same_bits(handle.psum_num_recv_tokens_per_scaleup_rank, by_rail)
+        y = batch.expert_answers(len(rows), batch.starts()) if expand else batch.rank_answers(len(rows))
+        results[expand] = buffer.combine(y, handle, bias=batch.x)[0]
+        # Where DeepEP's direct mode sums expanded rows on each rank, the exchange sums on each node too.
+        per_node = multiple and (hybrid or expand)
+        same_bits(results[expand], batch.combined([batch.all_x], multiple or not expand, per_node))
+    if buffer.num_scaleout_ranks > 1:
+        y = batch.mine(batch.all_y.where(batch.all_ids[:, :, None] >= 0, 0))
+        same_bits(results[True], refs.combine(y, batch.ids, 2, 2, 12, batch.x, multiple, multiple))
+
+
+@on("cpu:aabb", "cuda:aabb")
+def test_decode_in_a_graph_with_as_many_experts_as_deepep_allows(device):
+    buffer, batch = make_buffer(device), Batch(device, experts=2048)
+    y = batch.rank_answers(4 * 16)
+
+    def step():
+        rows, _, _, handle, _ = buffer.dispatch(batch.x, batch.ids, num_experts=2048, do_cpu_sync=False)
+        return rows, buffer.combine(y, handle)[0]
+
+    rows, out = replayable(step, device)()
+    batch.check_rank_rows(rows, batch.all_x)
+    same_bits(out, batch.combined())
+
+
+@on("cpu:aabb", "cuda:aabb")
+def test_v1_internode_and_low_latency_calls(device):
+    batch = Batch(device, hidden=2880)
+    buffer, config = make_low_latency_buffer(batch), deep_ep.Buffer.get_dispatch_config(4)
+    per_rank, per_node, per_expert, in_rank = map(plan(buffer, batch).get, LAYOUT_NAMES)
+    rows, ids, weights, counts, handle, _ = buffer.internode_dispatch(
+        batch.x, None, per_rank, per_node, in_rank, per_expert, batch.ids, batch.weights, 1, config
+    )
+    batch.check_rank_rows(rows, batch.all_x)
+    same_bits(ids, batch.local_ids())
+    assert counts == batch.counts
+    out, summed, _ = buffer.internode_combine(batch.rank_answers(len(rows)), handle, weights, None, config)
+    same_bits(out, batch.combined())
+    same_bits(summed, batch.weights.where(batch.ids >= 0, 0))
+
+    y = answers(batch)
+
+    def step():
+        rows, _, handle, _, hook = buffer.low_latency_dispatch(
+            batch.x, batch.ids, LIMIT, 12, use_fp8=False, return_recv_hook=True
+        )
+        hook()
+        return rows, buffer.low_latency_combine(y, batch.ids, batch.weights, handle)[0]
+
+    rows, out = replayable(step, device)()
+    check_slabs(batch, rows, batch.all_x)
+    check_weighted_sum(batch, out)
+    with pytest.raises(moeferry.InvalidArgument, match="enable_shrink needs all ranks on one node"):
+        make_low_latency_buffer(batch, enable_shrink=True)
