@@ -8,8 +8,8 @@ from typing import Any
 
 from moeferry import _native
 from moeferry._errors import InvalidArgument
+from moeferry._mpi import MpiNetwork
 from moeferry._network import Network
-from moeferry._network.mpi import MpiNetwork
 
 
 class Group:
@@ -51,7 +51,7 @@ class Group:
         """
         import torch.distributed as dist
 
-        from moeferry._network.gloo import GlooNetwork
+        from moeferry._torch.gloo import GlooNetwork
 
         rank = dist.get_rank(process_group)
         if rank < 0:
@@ -109,7 +109,7 @@ class Group:
 
 
 def _current_device(options: _native.Options) -> contextlib.AbstractContextManager[object]:
-    """An all-gather over NCCL runs on the current device, which callers of device="cuda:N" may not have set."""
+    """An all-gather over NCCL runs on the current device, which the caller may not have set."""
     torch = sys.modules.get("torch")
     if torch is None or not options.cuda or options.device_index >= torch.cuda.device_count():
         return contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""What changes for DeepEP's callers on several nodes. Their usual calls run on two nodes in the other files."""
+"""What changes for DeepEP's callers on several nodes. The other files run their usual calls there."""
 
 import deep_ep
 import pytest

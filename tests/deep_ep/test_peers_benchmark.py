@@ -10,7 +10,6 @@ from moeferry.bench.__main__ import main
 from moeferry.bench.settings import Settings
 from moeferry.bench.workload import Workload, WrongResult
 
-
 SMALL = ["--device", "cpu", "--hidden", "200", "--tokens", "9", "--samples", "1"]
 
 

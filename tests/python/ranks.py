@@ -112,7 +112,7 @@ class Pool:
     def run(self, function, nodes=None, dying=(), **arguments):
         """Calls a module's function on every rank, and returns the results.
 
-        `nodes` has a letter for each rank that names its node; None is SIZE ranks on one. The ranks in `dying`
+        `nodes` has a letter for each rank that names its node; None is SIZE ranks on one. Ranks in `dying`
         must end their processes. After a failure, the next call gets new processes.
         """
         nodes = nodes or "a" * SIZE

@@ -17,6 +17,7 @@ from test_lifecycle import round_trip as numpy_round_trip
 from test_nodes import round_trip
 
 import moeferry
+from moeferry._torch.gloo import GlooNetwork
 
 PROGRAMS = Path(__file__).parent / "programs"
 
@@ -82,7 +83,7 @@ def test_a_stuck_peer_holds_up_nobody_and_spares_the_group(device, how):
 @on("cpu:aabb")
 def test_an_abandoned_transfer_may_still_be_matched(device):
     """Gloo would jam the connection if the bytes or their work had gone."""
-    network = moeferry._network.gloo.GlooNetwork(dist.group.WORLD)
+    network = GlooNetwork(dist.group.WORLD)
     rank, data = dist.get_rank(), torch.full((1 << 20,), dist.get_rank(), dtype=torch.uint8)
     if rank == 0:
         assert not network(7, [(2, data.clone().numpy() + 5)], [])(0.01)

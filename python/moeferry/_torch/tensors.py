@@ -109,7 +109,8 @@ class Tensors(Arrays):
     @staticmethod
     def export(array: Any) -> tuple[object, int | None, bool]:
         # Tensor.__dlpack__ refuses a tensor of any GPU but the current one.
-        with torch.cuda.device_of(array) if isinstance(array, Tensor) else contextlib.nullcontext():
+        on_gpu = isinstance(array, Tensor) and array.is_cuda
+        with torch.cuda.device(array.device) if on_gpu else contextlib.nullcontext():
             return Arrays.export(array)
 
     @staticmethod

@@ -130,7 +130,7 @@ class Route(NamedTuple):
 
 
 class AllToAll(Contender):
-    """Index, ``all_to_all_single`` and ``index_add_``. A token goes once to a rank, without ids or weights."""
+    """Index, ``all_to_all_single`` and ``index_add_``. A token goes once to a rank, and no ids do."""
 
     layouts = ("rank",)
     capturable = False
@@ -174,7 +174,7 @@ class AllToAll(Contender):
 
 
 class BareAllToAll(AllToAll):
-    """The least that any code around ``all_to_all_single`` could take: it neither packs, allocates nor sums."""
+    """The least that code around ``all_to_all_single`` could take: it does not pack, allocate or sum."""
 
     _work: Workload | None = None
 

@@ -35,7 +35,7 @@ def run_launched_rank(settings: Settings, on_event: Callable[[Event], None]) -> 
 
 def run_ranks(settings: Settings, on_event: Callable[[Event], None]) -> list[int]:
     """Returns the ranks that failed, each of which has printed why."""
-    # A fork server imports PyTorch once for all ranks. Its children could not use a driver that it had opened.
+    # A fork server imports PyTorch only once. Its children could not use a driver that it had opened.
     multiprocessing.set_forkserver_preload(["moeferry.bench.rank"])
     context: Any = multiprocessing.get_context("forkserver" if settings.device == "cpu" else "spawn")
     reader, writer = context.Pipe(duplex=False)

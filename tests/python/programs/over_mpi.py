@@ -4,7 +4,7 @@ import numpy as np
 from mpi4py import MPI
 
 import moeferry
-from moeferry._network import mpi
+from moeferry import _mpi
 
 world = MPI.COMM_WORLD
 rank = world.Get_rank()
@@ -22,7 +22,7 @@ def round_trip(ep):
 # The caller's wildcard receive must get none of the exchange's messages.
 note = np.zeros(1, np.int64)
 noted = world.Irecv(note, MPI.ANY_SOURCE, MPI.ANY_TAG)
-mpi._MOST_BYTES = 100_000
+_mpi._MOST_BYTES = 100_000
 
 with moeferry.Exchange(world, **options, node=rank // 2, timeout=30) as ep:
     assert ep.topology == moeferry.Topology("aabb", "host")

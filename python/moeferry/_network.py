@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-#: A rank of the group, and the bytes to send to it or to fill from it. They stay mapped while the array lives.
+#: A rank of the group, and the bytes to send to it or to fill from it. The array keeps them mapped.
 Transfer: TypeAlias = tuple[int, NDArray[np.uint8]]
 
 #: Waits at most this many seconds, and says whether the transfers have ended. If the exchange fails, it is
