@@ -1,15 +1,13 @@
 import pytest
 import torch
 from batches import MAX_TOKENS, Batch, open_exchange, same
-from ranks import needs_gpu, on_ranks
+from ranks import on
 
 import moeferry
 
-pytestmark = [*needs_gpu, pytest.mark.parametrize("device", ["cuda"])]
-
 
 @pytest.mark.parametrize("mode", ["owned", "zero copy", "split"])
-@on_ranks
+@on("cuda", "cuda:aabb")
 def test_a_graph_replays_with_new_routing(device, mode):
     with open_exchange(device, zero_copy_slots=1, zero_copy_rows=256, split_tokens=MAX_TOKENS) as ep:
         static = Batch(ep)
@@ -36,7 +34,7 @@ def test_a_graph_replays_with_new_routing(device, mode):
 
 
 @pytest.mark.parametrize("how", ["current stream", "stream argument"])
-@on_ranks
+@on("cuda", "cuda:aabb")
 def test_calls_run_on_a_side_stream(device, how):
     with open_exchange(device) as ep:
         batch, side = Batch(ep), torch.cuda.Stream()
@@ -55,7 +53,7 @@ def test_calls_run_on_a_side_stream(device, how):
         same(out, batch.combined())
 
 
-@on_ranks
+@on("cuda")
 def test_deterministic_fill_never_overwrites_a_result(device):
     with open_exchange(device) as ep:
         batch, side = Batch(ep), torch.cuda.Stream()
@@ -71,10 +69,10 @@ def test_deterministic_fill_never_overwrites_a_result(device):
         same(out, batch.combined())
 
 
-@on_ranks
+@on("cuda", "cuda:aabb")
 def test_a_failure_without_a_host_wait_is_nan_and_then_an_error(device):
     with open_exchange(device) as ep:
-        batch = Batch(ep, tokens=(3, 4, 5))
+        batch = Batch(ep, tokens=(3, 4, 5, 6)[: ep.size])
         got = ep.dispatch(*batch.arguments)
         if ep.rank == 1:
             with pytest.raises(moeferry.InvalidArgument, match="x is on cpu"):
@@ -85,3 +83,30 @@ def test_a_failure_without_a_host_wait_is_nan_and_then_an_error(device):
                 ep.check()
             assert caught.value.ranks == [1]
         same(ep.combine(got.x, got), batch.combined())
+
+
+@on("cuda")
+def test_the_current_device_does_not_matter(device):
+    gpus = torch.cuda.device_count()
+    other = (torch.cuda.current_device() + 1) % gpus
+    with open_exchange(f"cuda:{other}", num_sms=4) as ep:
+        batch = Batch(ep)
+        for host_wait in (True, False):
+            got = ep.dispatch(*batch.arguments, host_wait=host_wait)
+            out = ep.combine(got.x, got)
+            assert got.x.device.index == out.device.index == other
+            same(out, batch.combined())
+    assert (torch.cuda.current_device() + 1) % gpus == other
+
+
+@on("cuda:aabb")
+def test_a_group_with_only_nccl(device):
+    group = torch.distributed.new_group(backend="nccl")
+    sizes = {"num_experts": 8, "arena_bytes": 1 << 20, "timeout": 20}
+    with moeferry.Exchange(group, device=device, num_sms=4, **sizes) as ep:
+        batch = Batch(ep)
+        got = ep.dispatch(*batch.arguments)
+        same(ep.combine(got.x, got), batch.combined())
+    with pytest.raises(moeferry.InvalidArgument, match="CPUs need cpu:gloo"):
+        moeferry.Exchange(group, **sizes)
+    torch.distributed.destroy_process_group(group)

@@ -66,28 +66,6 @@ def test_a_token_crosses_once_for_each_remote_node(device):
         assert sent[1] - sent[0] == leaving * 64 * 4
 
 
-@on("cuda:aabb")
-def test_a_graph_replays_with_new_routing(device):
-    with open_exchange(device) as ep:
-        static = Batch(ep)
-
-        def step():
-            got = ep.dispatch(*static.arguments, host_wait=False)
-            return ep.combine(got.x * 2, got)
-
-        same(step(), static.combined() * 2)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            out = step()
-        for seed in range(1, 4):
-            batch = Batch(ep, seed)
-            for target, source in zip(static.arguments, batch.arguments, strict=True):
-                target.copy_(source)
-            graph.replay()
-            same(out, batch.combined() * 2)
-        round_trip(ep)
-
-
 @on("cpu:aabb", "cuda:aabb")
 def test_errors_reach_the_other_node_and_the_next_call_works(device):
     with open_exchange(device) as ep:
