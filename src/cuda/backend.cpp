@@ -97,7 +97,11 @@ class CudaBackend final : public Backend {
   }
 
   /// A graph that is replayed from now on fails at its first long wait.
-  ~CudaBackend() override { halt(); }
+  ~CudaBackend() override {
+    halt();
+    // Freeing memory waits for the device, where an unfinished split call may have left the hop waiting.
+    hop.reset();
+  }
 
   void halt() noexcept override { store_release(&resources_->monitor->halt, 1); }
   void mark_gone(int rank) noexcept override { store_release(&resources_->monitor->gone[rank], 1); }

@@ -138,8 +138,7 @@ Ticket Exchange::combine(const CombineArgs& args) {
   });
   if (crossing) {
     crossing->meet(workers, *args.handle);
-    crossing->move_rows(*args.handle);
-    return args.options.split ? turn.finished_ticket() : 0;
+    return crossing->move_rows(*args.handle, {args.handle->sent, args.handle->received});
   }
   if (args.options.split) return turn.start_split(call, workers, {args.handle->sent, args.handle->received});
   turn.run(call, workers);

@@ -62,6 +62,7 @@ void Crossing::size_rounds() {
 }
 
 void Crossing::meet(int workers, const Handle& handle) {
+  turn_.finish_through(state_.turns.last_ticket);
   workers_ = workers;
   leg_.routing = node_routing_of(handle);
   run_leg(Leg::Kind::kGreet);
@@ -74,7 +75,7 @@ void Crossing::meet(int workers, const Handle& handle) {
   if (call_.moves_rows()) tokens_ = turn_.backend().monitor().most_tokens;
 }
 
-void Crossing::move_rows(const Handle& handle) {
+Ticket Crossing::move_rows(const Handle& handle, KeptMemory keep_alive) {
   leg_.routing = node_routing_of(handle);
   const int rounds = leg_.rounds =
       static_cast<int>(std::max<std::int64_t>(ceil_div(tokens_, call_.round_tokens), 1));
@@ -84,21 +85,32 @@ void Crossing::move_rows(const Handle& handle) {
     ship(round);
   }
   for (int round = 0; round < rounds; ++round) {
+    leg_.last = round + 1 == rounds;
+    if (leg_.last && call_.split()) {
+      describe_leg(Leg::Kind::kMove, round);
+      Turns& turns = state_.turns;
+      turns.unfinished.push_back({++turns.last_ticket, call_, workers_, std::move(keep_alive), leg_});
+      return turns.last_ticket;
+    }
     hop_.finish(round & 1, turn_.stream());
     const int next = round + 2 < rounds ? round + 2 : -1;
-    leg_.last = round + 1 == rounds;
     run_leg(Leg::Kind::kMove, round, next);
     if (next >= 0) ship(next);
   }
+  return 0;
 }
 
-void Crossing::run_leg(Leg::Kind kind, int unpacks, int packs) {
+void Crossing::describe_leg(Leg::Kind kind, int unpacks, int packs) {
   leg_.kind = kind;
   leg_.unpacks = unpacks;
   leg_.packs = packs;
   const bool padded = packs >= 0 && !hop_.steered_by_device() && (!waits_ || packs >= kCountedRounds);
   leg_.padded_bytes = padded ? bytes_for(most_rows(packs)) : 0;
   call_.starts = kind == Leg::Kind::kGreet;
+}
+
+void Crossing::run_leg(Leg::Kind kind, int unpacks, int packs) {
+  describe_leg(kind, unpacks, packs);
   turn_.backend().run(call_, leg_, workers_, turn_.stream());
   ++leg_.index;
   turn_.raise_errors_if_known();
@@ -137,7 +149,7 @@ void Crossing::ship(int round) {
   const bool outward = call_.op != Op::kCombine;
   describe(outward, true, sends_);
   describe(!outward, false, receives_);
-  hop_.start({sends_, receives_, round & 1, leg_.rounds > 1}, turn_.stream());
+  hop_.start({sends_, receives_, round & 1, leg_.rounds > 1 || call_.split()}, turn_.stream());
 }
 
 std::int64_t Crossing::bytes_for(std::int64_t rows) const {

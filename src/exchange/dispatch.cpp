@@ -44,10 +44,7 @@ class Dispatch {
     if (crossing_) {
       run_across_nodes();
     } else if (args_.options.split) {
-      result_.ticket =
-          turn_.start_split(call_, workers_,
-                            {result_.handle.sent, result_.handle.received, result_.x.memory,
-                             result_.scales.memory, result_.topk_idx.memory, result_.row_weights.memory});
+      result_.ticket = turn_.start_split(call_, workers_, memory_to_keep());
     } else if (host_wait_) {
       run_around_host_wait();
     } else {
@@ -190,6 +187,12 @@ class Dispatch {
     }
   }
 
+  KeptMemory memory_to_keep() const {
+    if (!args_.options.split) return {};
+    return {result_.handle.sent,   result_.handle.received, result_.x.memory,
+            result_.scales.memory, result_.topk_idx.memory, result_.row_weights.memory};
+  }
+
   void run_around_host_wait() {
     call_.host_ticket = ++state_.turns.last_ticket;
     call_.finishes = false;
@@ -207,8 +210,7 @@ class Dispatch {
   void run_across_nodes() {
     crossing_->meet(workers_, result_.handle);
     if (host_wait_) bind_counted_outputs(true);
-    crossing_->move_rows(result_.handle);
-    if (args_.options.split) result_.ticket = turn_.finished_ticket();
+    result_.ticket = crossing_->move_rows(result_.handle, memory_to_keep());
   }
 
   void bind_counted_outputs(bool peers_need_this_rank) {

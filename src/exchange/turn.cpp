@@ -100,7 +100,7 @@ void Turn::run_split_part(Call& call, int num_sms) const {
   backend_->run(call, num_sms, stream_);
 }
 
-Ticket Turn::start_split(Call& call, int num_sms, std::array<Memory, 6> keep_alive) {
+Ticket Turn::start_split(Call& call, int num_sms, KeptMemory keep_alive) {
   Turns& turns = state_.turns;
   if (turns.unfinished.size() == 2) finish_through(turns.unfinished.front().ticket);
   // A handle is whole only once its dispatch has finished.
@@ -122,6 +122,11 @@ void Turn::finish_through(Ticket ticket) {
   while (!unfinished.empty() && unfinished.front().ticket <= ticket) {
     Unfinished oldest = std::move(unfinished.front());
     unfinished.pop_front();
+    if (oldest.last_leg) {
+      backend_->hop->finish(oldest.last_leg->unpacks & 1, stream_);
+      backend_->run(oldest.call, *oldest.last_leg, oldest.num_sms, stream_);
+      continue;
+    }
     oldest.call.starts = false;
     oldest.call.finishes = oldest.call.retires = true;
     oldest.call.overlap = static_cast<int>(unfinished.size());

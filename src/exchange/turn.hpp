@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <memory>
 
 #include "exchange/state.hpp"
@@ -48,9 +47,8 @@ class Turn {
 
   /// Runs a call that is not split, or the first part of one with a host wait.
   void run(Call& call, int num_sms);
-  Ticket start_split(Call& call, int num_sms, std::array<Memory, 6> keep_alive);
-  /// For a split call that did all its work in its start.
-  Ticket finished_ticket() { return ++state_.turns.last_ticket; }
+  Ticket start_split(Call& call, int num_sms, KeptMemory keep_alive);
+
   void finish_through(Ticket ticket);
   /// Runs something that takes no turn, or the rest of a call.
   void run_part(Call& call, int num_sms);

@@ -3,24 +3,31 @@
 #include <array>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "moeferry/calls.hpp"
 #include "protocol/call.hpp"
+#include "relay/leg.hpp"
 
 namespace moeferry {
+
+/// The arrays that a split call still needs.
+using KeptMemory = std::array<Memory, 6>;
 
 /// A split call that has started.
 struct Unfinished {
   Ticket ticket;
   Call call;
   int num_sms;
-  std::array<Memory, 6> keep_alive;
+  KeptMemory keep_alive;
+  /// Across nodes: what is left to run, once its parcels have arrived.
+  std::optional<Leg> last_leg;
 };
 
 /// The host's side of the order of calls. The count of calls itself is on the device, so that graphs replay.
 struct Turns {
-  std::deque<Unfinished> unfinished;  ///< Oldest first; at most two.
+  std::deque<Unfinished> unfinished;  ///< Oldest first; at most two, or across nodes one.
   Ticket last_ticket = 0;
   /// Split calls that were unfinished when an error was last thrown.
   std::vector<Ticket> abandoned;
