@@ -164,6 +164,7 @@ std::shared_ptr<Exchange::State> construct(std::unique_ptr<Mesh> mesh, const Ori
   const std::function<void()> poll = [weak = std::weak_ptr(state->lifecycle)] {
     if (const std::shared_ptr<Lifecycle> lifecycle = weak.lock()) lifecycle->poll();
   };
+  const bool spans_nodes = state->topology.nodes() > 1;
   Arenas arenas = map_arenas(*mesh, *state);
   std::shared_ptr<Backend> backend;
   mesh->together([&] {
@@ -173,11 +174,13 @@ std::shared_ptr<Exchange::State> construct(std::unique_ptr<Mesh> mesh, const Ori
                             .layout = state->layout,
                             .topology = state->topology,
                             .placement = state->placement,
-                            .timeout = options.timeout,
+                            .timeout = options.timeout + (spans_nodes ? kBackstopMargin : Seconds{0}),
                             .maskable = options.maskable,
                             .poll = poll});
   });
-  if (state->topology.nodes() > 1) {
+  std::optional<Referee> referee;
+  if (spans_nodes) {
+    referee.emplace(state->topology, state->rank, options.timeout);
     backend->hop = make_hop({.mesh = *mesh,
                              .topology = state->topology,
                              .device = options.device,
@@ -186,7 +189,7 @@ std::shared_ptr<Exchange::State> construct(std::unique_ptr<Mesh> mesh, const Ori
                              .network = renumbered(origin.network, state->original_ranks),
                              .poll = poll});
   }
-  state->lifecycle->start(std::move(mesh), std::move(backend));
+  state->lifecycle->start(std::move(mesh), std::move(backend), std::move(referee));
   // Group::abort() may have come after the last wait, and before the exchange was on the roster.
   if (origin.group_aborted()) {
     Lifecycle::abort({state->lifecycle});

@@ -32,7 +32,9 @@ Lifecycle::Lifecycle(int rank, Origin origin) : rank_(rank), origin_(std::move(o
 
 Lifecycle::~Lifecycle() { take_mesh(); }
 
-void Lifecycle::start(std::unique_ptr<Mesh> mesh, std::shared_ptr<Backend> backend) {
+void Lifecycle::start(std::unique_ptr<Mesh> mesh, std::shared_ptr<Backend> backend,
+                      std::optional<Referee> referee) {
+  referee_ = std::move(referee);
   mesh_ = std::move(mesh);
   backend_ = std::move(backend);
   if (mesh_->size() > 1) {
@@ -109,20 +111,33 @@ void Lifecycle::record(const Error& error) {
 
 void Lifecycle::catch_up() {
   if (!mesh_ || !backend_) return;
+  // Before the pump too, so that a roll call gets a fresh answer.
+  if (referee_ && !fault_) keep_restarting();
   mesh_->pump();
   // The fault goes first, so that no wait blames a rank that only left because of it.
   if (mesh_->fault()) record(*mesh_->fault());
   if (const std::optional<Error> error = fault_ ? std::nullopt : fatal_error(*backend_)) record(*error);
-
-  std::vector<int> lost;
-  for (int rank = 0; rank < mesh_->size(); ++rank) {
-    const Mesh::Presence presence = mesh_->presence(rank);
-    if (presence != Mesh::Presence::kHere) backend_->mark_gone(rank);
-    if (presence == Mesh::Presence::kLost) lost.push_back(rank);
+  if (referee_ && !fault_) {
+    const auto verdict = referee_->judge(*mesh_, Standing::of(*backend_), backend_->hop->failure());
+    if (verdict) record(*verdict);
   }
+  if (referee_ && !fault_) keep_restarting();
+
+  for (int rank = 0; rank < mesh_->size(); ++rank) {
+    // What a rank of another node has sent may still be on its way, so its leaving proves nothing to a wait.
+    const bool near = !referee_ || referee_->on_this_node(rank);
+    if (near && mesh_->presence(rank) != Mesh::Presence::kHere) backend_->mark_gone(rank);
+  }
+  const std::vector<int> lost = mesh_->ranks_that_are(Mesh::Presence::kLost);
   if (lost.empty() || origin_.options.maskable || fault_) return;
   if (!grace_) grace_.emplace(kGraceAfterLoss);
-  if (grace_->passed()) record(PeerLost(text(name_ranks(lost), " died, or exited without closing"), lost));
+  if (grace_->passed()) record(death_of(lost));
+}
+
+void Lifecycle::keep_restarting() {
+  const auto error =
+      error_of([this] { restarter_.advance(*mesh_, *backend_->hop, Standing::of(*backend_)); });
+  if (error) record(SystemError(text("rank ", rank_, ": ", error->what()), {rank_}));
 }
 
 void Lifecycle::watch() {

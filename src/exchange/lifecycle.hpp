@@ -10,6 +10,8 @@
 #include <vector>
 
 #include "core/backend.hpp"
+#include "exchange/referee.hpp"
+#include "exchange/restarter.hpp"
 #include "group/fork_guard.hpp"
 #include "group/group_state.hpp"
 #include "group/mesh.hpp"
@@ -39,8 +41,9 @@ class Lifecycle : public std::enable_shared_from_this<Lifecycle> {
   Lifecycle(const Lifecycle&) = delete;
   Lifecycle& operator=(const Lifecycle&) = delete;
 
-  /// Takes over once construction has succeeded, and joins the roster.
-  void start(std::unique_ptr<Mesh> mesh, std::shared_ptr<Backend> backend);
+  /// Takes over once construction has succeeded, and joins the roster. A back end with a hop needs a referee.
+  void start(std::unique_ptr<Mesh> mesh, std::shared_ptr<Backend> backend,
+             std::optional<Referee> referee = {});
 
   /// Starts every call. Throws the fatal fault, or InvalidArgument if closed. The result keeps the back end
   /// alive during a concurrent abort.
@@ -82,6 +85,7 @@ class Lifecycle : public std::enable_shared_from_this<Lifecycle> {
   void check_not_ended() const;
   void record(const Error& error);
   void catch_up();
+  void keep_restarting();
   void raise_fault();
 
   void check_process() const;
@@ -109,6 +113,8 @@ class Lifecycle : public std::enable_shared_from_this<Lifecycle> {
   bool ended_ = false;
   /// Runs from the first loss of a peer.
   std::optional<Deadline> grace_;
+  std::optional<Referee> referee_;
+  Restarter restarter_;
 
   /// Held to stop the watcher, before `mutex_`.
   std::mutex watcher_mutex_;

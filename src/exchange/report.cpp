@@ -7,6 +7,7 @@
 
 #include "core/disagreement.hpp"
 #include "core/text.hpp"
+#include "exchange/referee.hpp"
 #include "protocol/monitor.hpp"
 
 namespace moeferry {
@@ -149,9 +150,10 @@ std::optional<Error> fatal_error(Backend& backend) {
     return PeerLost(
         text(name_ranks(blamed), " exited or closed the exchange while a call was waiting for it"), blamed);
   }
-  return PeerTimeout(text("waited for ", name_ranks(blamed), " longer than the timeout of ",
-                          static_cast<double>(monitor.timeout_ns) * 1e-9, " s"),
-                     blamed);
+  const Seconds timeout =
+      std::chrono::nanoseconds(monitor.timeout_ns) - (backend.hop ? kBackstopMargin : Seconds{0});
+  return PeerTimeout(
+      text("waited for ", name_ranks(blamed), " longer than the timeout of ", timeout.count(), " s"), blamed);
 }
 
 }  // namespace moeferry

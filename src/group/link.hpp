@@ -17,8 +17,9 @@ struct Message {
   enum class Kind : std::uint16_t {
     kHello,    ///< Proves that the sender took part in the rendezvous.
     kStep,     ///< The sender's share of a collective step.
-    kPing,     ///< Asks whether the receiver is waiting too.
+    kPing,     ///< Asks whether the receiver is listening.
     kPong,     ///< It is.
+    kStatus,   ///< How far the sender has come.
     kFault,    ///< An error that ends the exchange on every rank.
     kVote,     ///< Who the sender thinks is left.
     kGoodbye,  ///< The sender will make no more calls.

@@ -23,6 +23,10 @@ constexpr std::size_t kMaxStepsAhead = 2;
 
 }  // namespace
 
+PeerLost death_of(const std::vector<int>& ranks) {
+  return PeerLost(text(name_ranks(ranks), " died, or exited without closing"), ranks);
+}
+
 PeerLost lost_in_construction(const std::vector<int>& ranks) {
   return PeerLost(text(name_ranks(ranks), " died or left while the exchange was being constructed"), ranks);
 }
@@ -47,6 +51,7 @@ Mesh::Mesh(int rank, std::vector<int> machines, std::uint64_t id, WaitLimits lim
 Mesh::~Mesh() {
   // If even this fails, the peers see the connection end.
   error_of([this] {
+    send_status();
     broadcast(Kind::kGoodbye);
     const Deadline deadline(kDeliveryPatience);
     for (Peer& peer : peers_) {
@@ -150,8 +155,7 @@ void Mesh::await_step() {
     if (limits_.is_interrupted()) announce(interruption_of(rank_)).raise();
     if (expired) {
       if (pinged) fail_silent(missing);
-      for (Peer& peer : peers_) peer.answered_ping = false;
-      broadcast(Kind::kPing);
+      ping();
       pinged = true;
       deadline = Deadline(kPingPatience);
     }
@@ -198,10 +202,14 @@ bool Mesh::take_in(Peer& peer, Message message) {
       peer.steps.push_back(std::move(message));
       return peer.steps.size() <= kMaxStepsAhead;
     case Kind::kPing:
+      peer.link->send(Kind::kStatus, status_of(rank_));
       peer.link->send(Kind::kPong);
       return true;
     case Kind::kPong:
       peer.answered_ping = true;
+      return true;
+    case Kind::kStatus:
+      peer.status = std::move(message.body);
       return true;
     case Kind::kFault: {
       const std::optional<Error> error = decode_error(message.body, size());
@@ -242,7 +250,27 @@ void Mesh::adopt(const Error& error) {
   broadcast(Kind::kFault, encode_error(error));
 }
 
-void Mesh::send_vote(const std::string& vote) { broadcast(Kind::kVote, vote); }
+std::vector<int> Mesh::ranks_that_are(Presence presence) const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < size(); ++rank) {
+    if (peers_[rank].presence == presence) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+void Mesh::ping() {
+  for (Peer& peer : peers_) peer.answered_ping = false;
+  broadcast(Kind::kPing);
+}
+
+void Mesh::send_status() {
+  if (!status_of(rank_).empty()) broadcast(Kind::kStatus, status_of(rank_));
+}
+
+void Mesh::send_vote(const std::string& vote) {
+  send_status();
+  broadcast(Kind::kVote, vote);
+}
 
 void Mesh::broadcast(Kind kind, const std::string& body) {
   for (Peer& peer : peers_) {

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "group/deadline.hpp"
@@ -82,10 +83,21 @@ class Mesh {
   std::vector<pollfd> watched() const;
   Presence presence(int rank) const { return peers_[rank].presence; }
   bool gone(int rank) const { return presence(rank) == Presence::kLeft || presence(rank) == Presence::kLost; }
+  std::vector<int> ranks_that_are(Presence presence) const;
   /// The first fault that this rank has announced or heard of.
   const std::optional<Error>& fault() const noexcept { return fault_; }
   /// Makes `error` the fault and tells the peers, unless there is one already or a peer has sent one.
   const Error& announce(const Error& error);
+
+  /// Asks every peer for a sign of life, which its pump() gives.
+  void ping();
+  bool answered(int rank) const { return peers_[rank].answered_ping; }
+
+  /// The status goes out ahead of each answer to a ping, each vote and the goodbye.
+  void set_status(std::string status) { peers_[rank_].status = std::move(status); }
+  void send_status();
+  /// The latest from `rank`; empty if it has sent none.
+  const std::string& status_of(int rank) const { return peers_[rank].status; }
 
   void send_vote(const std::string& vote);
   /// The latest from `rank`; empty if it has sent none.
@@ -98,6 +110,7 @@ class Mesh {
     Presence presence = Presence::kHere;
     std::deque<Message> steps;
     std::string vote;
+    std::string status;
     bool answered_ping = false;
   };
 
@@ -117,6 +130,8 @@ class Mesh {
   std::shared_ptr<ThreadHub> hub_;
   std::optional<Error> fault_;
 };
+
+PeerLost death_of(const std::vector<int>& ranks);
 
 /// Why a collective step could not complete.
 PeerLost lost_in_construction(const std::vector<int>& ranks);

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+
+#include "core/hop.hpp"
+#include "exchange/standing.hpp"
+#include "group/mesh.hpp"
+
+namespace moeferry {
+
+/// Keeps this rank's status up to date, and restarts the hop once every rank has said that it is stranded.
+/// Before that, a restart could cut off the greetings from which a slower rank learns that the call failed.
+class Restarter {
+ public:
+  /// Throws what the hop throws.
+  void advance(Mesh& mesh, Hop& hop, const Standing& mine);
+
+ private:
+  Word told_ = 0;
+  Word begun_ = 0;
+  std::string invitation_;
+};
+
+}  // namespace moeferry

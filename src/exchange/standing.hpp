@@ -1,0 +1,45 @@
+#pragma once
+
+// How far a rank has come. Across nodes no shared memory shows that, so it travels as the mesh's status.
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "core/backend.hpp"
+#include "group/mesh.hpp"
+#include "protocol/monitor.hpp"
+
+namespace moeferry {
+
+struct Standing {
+  static Standing of(Backend& backend) {
+    const Monitor& monitor = backend.monitor();
+    // In this order, no call seems under way after its end.
+    return {load_acquire(&monitor.entered), load_acquire(&monitor.left), load_acquire(&monitor.progress),
+            load_acquire(&monitor.stranded), static_cast<Word>(backend.hop->restarts())};
+  }
+  /// As `peer` last told it; zeros before that.
+  static Standing of(const Mesh& mesh, int peer) {
+    const std::string_view status = mesh.status_of(peer);
+    return from_bytes<Standing>(status.substr(0, sizeof(Standing))).value_or(Standing{});
+  }
+
+  /// A status is a standing, followed on rank 0 by the invitation to the latest restart.
+  std::string status(const std::string& invitation) const { return bytes_of(*this) + invitation; }
+  static std::string invitation_in(const std::string& status) { return status.substr(sizeof(Standing)); }
+
+  bool in_call() const { return left < entered; }
+  bool restarting() const { return restarts < stranded; }
+  bool operator==(const Standing&) const = default;
+
+  // As in Monitor.
+  Word entered;
+  Word left;
+  Word progress;
+  Word stranded;
+  /// Hop::restarts().
+  Word restarts;
+};
+
+}  // namespace moeferry
