@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "core/text.hpp"
+#include "gloo_group.hpp"
 #include "group/system.hpp"
 #include "job.hpp"
 #include "traffic.hpp"
@@ -27,7 +28,8 @@ constexpr int kTrips = 3;
 
 struct Plan {
   /// Any 20 seeds in a row cover each fault in each phase.
-  explicit Plan(unsigned seed) : fault(Fault(seed % kFaults)), phase(Phase(seed / kFaults % kPhases)) {
+  Plan(unsigned seed, bool across_nodes)
+      : fault(Fault(seed % kFaults)), phase(Phase(seed / kFaults % kPhases)) {
     std::mt19937 random(seed);
     ranks = 3 + static_cast<int>(random() % 3);
     victim = static_cast<int>(random() % ranks);
@@ -36,6 +38,12 @@ struct Plan {
     // Spread over orders of magnitude, since the phases last from microseconds to milliseconds.
     const unsigned longest_microseconds = 16U << random() % (phase == kConstruction ? 10 : 7);
     fuse_seconds = 1e-6 * static_cast<double>(random() % longest_microseconds);
+    // At least the first and the last rank are apart.
+    for (int rank = 0; rank < ranks; ++rank) {
+      nodes.push_back(!across_nodes || rank == 0 ? 0
+                      : rank == ranks - 1        ? 1
+                                                 : static_cast<int>(random() % 3));
+    }
   }
 
   std::string name() const { return text(kFaultNames[fault], " in ", kPhaseNames[phase]); }
@@ -47,6 +55,7 @@ struct Plan {
   int trip;
   Mode modes[kTrips];
   double fuse_seconds;
+  std::vector<int> nodes;
 };
 
 /// One rank's part in a round.
@@ -56,7 +65,7 @@ class Player {
       : plan_(plan),
         me_(me),
         traffic_(DeviceKind::kCpu, me.rank),
-        group_(me.group({}, [this] { reach(kConstruction); })) {}
+        group_(make_group({}, [this] { reach(kConstruction); })) {}
 
   void play() {
     const std::optional<Error> error = error_of([this] { work(); });
@@ -77,8 +86,19 @@ class Player {
   }
 
  private:
+  Group make_group(const Ranks& ranks, const std::function<void()>& after_posting = {}) const {
+    return plan_.nodes.back() == 0 ? me_.group(ranks, after_posting)
+                                   : group_with_gloo(me_, ranks, after_posting);
+  }
+
+  Options options(double timeout_seconds) const {
+    Options options = traffic_.options(timeout_seconds);
+    options.node = text(plan_.nodes[me_.rank]);
+    return options;
+  }
+
   void work() {
-    exchange_.emplace(group_, traffic_.options(plan_.fault == kStop ? 1.5 : 15));
+    exchange_.emplace(group_, options(plan_.fault == kStop ? 1.5 : 15));
     if (plan_.fault == kClose) reach(kConstruction);
     for (int trip = 0; trip < kTrips; ++trip) {
       traffic_.load();
@@ -131,7 +151,7 @@ class Player {
       exchange_ = exchange_->shrink();
       EXPECT_EQ(exchange_->original_ranks(), survivors);
     } else {
-      exchange_ = Exchange(me_.group(survivors), traffic_.options());
+      exchange_ = Exchange(make_group(survivors), options(15));
     }
     traffic_.round_trip(*exchange_, plan_.modes[0]);
     exchange_->close();
@@ -150,19 +170,23 @@ unsigned setting(const char* name, unsigned fallback) {
   return value != nullptr ? static_cast<unsigned>(std::stoul(value)) : fallback;
 }
 
-TEST(Chaos, EveryRoundEndsWithTheRightErrorAndRecovers) {
+void play_rounds(bool across_nodes, unsigned usual_rounds) {
   const unsigned first = setting("MOEFERRY_CHAOS_SEED", 0);
-  const unsigned rounds = setting("MOEFERRY_CHAOS_ROUNDS", 20);
+  const unsigned rounds = setting("MOEFERRY_CHAOS_ROUNDS", usual_rounds);
   std::map<std::string, int> passed;
   for (unsigned seed = first; seed < first + rounds; ++seed) {
-    const Plan plan(seed);
+    const Plan plan(seed, across_nodes);
     SCOPED_TRACE(text("seed ", seed, ": ", plan.name(), " on rank ", plan.victim, " of ", plan.ranks));
     run_job(plan.ranks, [&](const Member& me) { Player(plan, me).play(); });
-    if (HasFailure()) return;
+    if (::testing::Test::HasFailure()) return;
     ++passed[plan.name()];
   }
   for (const auto& [name, count] : passed) std::cout << name << ": " << count << " passed\n";
 }
+
+TEST(Chaos, EveryRoundEndsWithTheRightErrorAndRecovers) { play_rounds(false, 20); }
+
+TEST(Chaos, SoDoesEveryRoundAcrossNodes) { play_rounds(true, 10); }
 
 }  // namespace
 }  // namespace moeferry::testing

@@ -5,9 +5,9 @@
 #include <mutex>
 
 #include "exchange/lifecycle.hpp"
+#include "fake_backend.hpp"
 #include "group/rendezvous.hpp"
 #include "job.hpp"
-#include "protocol/monitor.hpp"
 #include "traffic.hpp"
 
 namespace moeferry::testing {
@@ -35,36 +35,22 @@ class Journal {
   Events events_;
 };
 
-class FakeDevice : public Backend {
+class FakeDevice : public FakeBackend {
  public:
   FakeDevice(std::shared_ptr<Journal> journal, std::function<void()> on_drain)
-      : journal_(std::move(journal)), on_drain_(std::move(on_drain)) {}
+      : FakeBackend(2), journal_(std::move(journal)), on_drain_(std::move(on_drain)) {}
   ~FakeDevice() override { journal_->add("free"); }
 
   void halt() noexcept override { journal_->add("halt"); }
-  void mark_gone(int) noexcept override {}
   bool idle() override { return false; }
   void drain() override {
     on_drain_();
     journal_->add("drained");
   }
-  void run(Call&, int, Stream) override {}
-  void follow(Stream /*stream*/) override {}
-  Stream own_stream() const noexcept override { return nullptr; }
-  bool capturing(Stream) override { return false; }
-  int max_sms() const noexcept override { return 1; }
-  std::int64_t workspace_bytes() const noexcept override { return 0; }
-  Memory allocate(std::int64_t, Stream) override { return {}; }
-  Monitor& monitor() noexcept override { return monitor_; }
-  void read_counters(Counters&) override {}
-  const Arenas& arenas() const noexcept override { return arenas_; }
-  std::shared_ptr<Private> private_state() const override { return nullptr; }
 
  private:
   std::shared_ptr<Journal> journal_;
   std::function<void()> on_drain_;
-  Monitor monitor_ = {};
-  Arenas arenas_{std::vector<std::byte*>(2)};
 };
 
 class Cleanup : public ::testing::Test {

@@ -2,8 +2,6 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
-#include <filesystem>
-#include <fstream>
 #include <thread>
 
 #include "group/unique_fd.hpp"
@@ -12,17 +10,6 @@
 
 namespace moeferry::testing {
 namespace {
-
-std::ptrdiff_t entries_of(const char* folder) {
-  return std::distance(std::filesystem::directory_iterator(folder), {});
-}
-
-int lines_with(const char* file, std::string_view word) {
-  std::ifstream stream(file);
-  int count = 0;
-  for (std::string line; std::getline(stream, line);) count += line.find(word) != std::string::npos ? 1 : 0;
-  return count;
-}
 
 TEST(Close, AThousandCyclesLeakNothing) {
   run_job(2, [](const Member& me) {

@@ -8,6 +8,8 @@
 #include <atomic>
 #include <csignal>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <map>
 #include <set>
 #include <thread>
@@ -21,7 +23,7 @@ namespace moeferry::testing {
 /// Shared by a job's processes. Each pair has its own letter boxes, so any subset of ranks can gather.
 struct Board {
   static constexpr int kRanks = 8;
-  static constexpr int kLetterBytes = 512;
+  static constexpr int kLetterBytes = 2048;
 
   std::atomic<unsigned> posted[kRanks][kRanks];
   char letters[kRanks][kRanks][2][kLetterBytes];
@@ -92,18 +94,21 @@ std::vector<std::string> Member::gather(Ranks ranks, const std::string& mine,
   return letters;
 }
 
+Group::AllGather Member::all_gather(const Ranks& ranks, std::function<void()> after_posting) const {
+  return [this, ranks, after_posting = std::move(after_posting)](std::span<const std::byte> mine,
+                                                                 std::span<std::byte> all) {
+    const std::string letter(reinterpret_cast<const char*>(mine.data()), mine.size());
+    auto next = all.begin();
+    for (const std::string& theirs : gather(ranks, letter, after_posting)) {
+      next = std::ranges::copy(std::as_bytes(std::span(theirs)), next).out;
+    }
+  };
+}
+
 Group Member::group(Ranks ranks, std::function<void()> after_posting) const {
   if (ranks.empty()) ranks = all_but(-1);
   const auto place = static_cast<int>(std::ranges::find(ranks, rank) - ranks.begin());
-  return {place, static_cast<int>(ranks.size()),
-          [this, ranks, after_posting = std::move(after_posting)](std::span<const std::byte> mine,
-                                                                  std::span<std::byte> all) {
-            const std::string letter(reinterpret_cast<const char*>(mine.data()), mine.size());
-            auto next = all.begin();
-            for (const std::string& theirs : gather(ranks, letter, after_posting)) {
-              next = std::ranges::copy(std::as_bytes(std::span(theirs)), next).out;
-            }
-          }};
+  return {place, static_cast<int>(ranks.size()), all_gather(ranks, std::move(after_posting))};
 }
 
 void Member::meet(const Ranks& ranks) const { gather(ranks, ""); }
@@ -186,6 +191,24 @@ double seconds_taken(const std::function<void()>& work) {
   const auto start = std::chrono::steady_clock::now();
   work();
   return Seconds(std::chrono::steady_clock::now() - start).count();
+}
+
+std::ptrdiff_t entries_of(const char* folder) {
+  return std::distance(std::filesystem::directory_iterator(folder), {});
+}
+
+int lines_with(const char* file, std::string_view word) {
+  std::ifstream stream(file);
+  int count = 0;
+  for (std::string line; std::getline(stream, line);) count += line.find(word) != std::string::npos ? 1 : 0;
+  return count;
+}
+
+bool eventually(const std::function<bool()>& condition) {
+  for (const Deadline deadline(Seconds{10}); !deadline.passed(); sleep_seconds(0.001)) {
+    if (condition()) return true;
+  }
+  return false;
 }
 
 void sleep_seconds(double seconds) { std::this_thread::sleep_for(Seconds(seconds)); }

@@ -27,6 +27,7 @@ class Member {
 
   /// `after_posting` runs inside the all-gather, once the peers no longer need this rank for it.
   Group group(Ranks ranks = {}, std::function<void()> after_posting = {}) const;
+  Group::AllGather all_gather(const Ranks& ranks, std::function<void()> after_posting = {}) const;
   std::vector<std::string> gather(Ranks ranks, const std::string& mine,
                                   const std::function<void()>& after_posting = {}) const;
   void meet(const Ranks& ranks = {}) const;
@@ -57,6 +58,11 @@ bool has_gpu();
 ::testing::AssertionResult fails(const std::function<void()>& call, Status status, const Ranks& ranks,
                                  const std::vector<std::string_view>& words = {});
 
+std::ptrdiff_t entries_of(const char* folder);
+int lines_with(const char* file, std::string_view word);
+
+/// Whether `condition` comes true within some seconds.
+bool eventually(const std::function<bool()>& condition);
 double seconds_taken(const std::function<void()>& work);
 void sleep_seconds(double seconds);
 

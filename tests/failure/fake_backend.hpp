@@ -1,0 +1,36 @@
+#pragma once
+
+#include "core/backend.hpp"
+#include "protocol/monitor.hpp"
+
+namespace moeferry::testing {
+
+/// Runs no calls: a test writes its monitor by hand.
+class FakeBackend : public Backend {
+ public:
+  explicit FakeBackend(int ranks) : arenas_{std::vector<std::byte*>(ranks)} {}
+
+  void halt() noexcept override { store_release(&monitor_.halt, 1); }
+  void mark_gone(int rank) noexcept override { store_release(&monitor_.gone[rank], 1); }
+  bool idle() override { return true; }
+  void drain() override {}
+  void run(Call&, int, Stream) override {}
+  void run(Call&, Leg&, int, Stream) override {}
+  const RoundRows* round_rows() const noexcept override { return nullptr; }
+  void follow(Stream) override {}
+  Stream own_stream() const noexcept override { return nullptr; }
+  bool capturing(Stream) override { return false; }
+  int max_sms() const noexcept override { return 1; }
+  std::int64_t workspace_bytes() const noexcept override { return 0; }
+  Memory allocate(std::int64_t, Stream) override { return {}; }
+  Monitor& monitor() noexcept override { return monitor_; }
+  void read_counters(Counters&) override {}
+  const Arenas& arenas() const noexcept override { return arenas_; }
+  std::shared_ptr<Private> private_state() const override { return nullptr; }
+
+ private:
+  Monitor monitor_ = {};
+  Arenas arenas_;
+};
+
+}  // namespace moeferry::testing

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "job.hpp"
+#include "networks/gloo_network.hpp"
+
+namespace moeferry::testing {
+
+/// As Member::group(), with connections of real Gloo that this rank accepts on `address`.
+inline Group group_with_gloo(const Member& me, const Ranks& ranks = {},
+                             std::function<void()> after_posting = {},
+                             const std::string& address = "127.0.0.1") {
+  Group group = me.group(ranks, std::move(after_posting));
+  group.set_network(verify::gloo_network(group.rank(), group.size(), me.all_gather(ranks), address));
+  me.meet(ranks);
+  return group;
+}
+
+}  // namespace moeferry::testing

@@ -1,0 +1,214 @@
+// Faults across nodes: processes that are joined by real Gloo on the CPU, and by NCCL on GPUs.
+
+#include <cstdlib>
+#include <thread>
+
+#include "core/text.hpp"
+#include "gloo_group.hpp"
+#include "group/system.hpp"
+#include "traffic.hpp"
+#include "verify/nodes.hpp"
+
+namespace moeferry::testing {
+namespace {
+
+struct Cluster {
+  DeviceKind kind;
+  verify::Nodes nodes;
+};
+
+class AcrossNodes : public ::testing::TestWithParam<Cluster> {
+ protected:
+  static constexpr int kRanks = 4;
+  static constexpr double kLongTimeout = 30;
+
+  void SetUp() override {
+    if (on_gpu() && !has_gpu()) GTEST_SKIP() << "there is no CUDA device, or moeferry was built without CUDA";
+  }
+  static bool on_gpu() { return GetParam().kind == DeviceKind::kCuda; }
+  /// Construction has to fit in it too, and NCCL is slow to connect.
+  static double short_timeout() { return on_gpu() ? 5 : 1.5; }
+
+  static Exchange construct(const Member& me, const Traffic& traffic, double timeout = kLongTimeout) {
+    Options options = traffic.options(timeout);
+    options.node = verify::node_name(GetParam().nodes, me.rank, kRanks);
+    me.meet();
+    return {on_gpu() ? me.group() : group_with_gloo(me), options};
+  }
+
+  /// Each rank starts with an exchange that has made one round trip.
+  static void run(double timeout, const std::function<void(const Member&, Traffic&, Exchange&)>& body) {
+    run_job(kRanks, [&](const Member& me) {
+      if (on_gpu()) {
+        // Ranks of one GPU can share a communicator only if NCCL takes them for different hosts.
+        setenv("NCCL_HOSTID", text("rank-", me.rank).c_str(), 1);
+        setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+        setenv("NCCL_IB_DISABLE", "1", 0);
+      }
+      Traffic traffic(GetParam().kind, me.rank);
+      Exchange exchange = construct(me, traffic, timeout);
+      ASSERT_EQ(exchange.topology().nodes(), 2);
+      traffic.round_trip(exchange);
+      me.meet();
+      body(me, traffic, exchange);
+    });
+  }
+};
+
+TEST_P(AcrossNodes, SurvivorsNameAKilledRankAndShrink) {
+  run(kLongTimeout, [](const Member& me, Traffic& traffic, Exchange& exchange) {
+    if (me.rank == 1) me.die();
+    EXPECT_LT(seconds_taken([&] {
+                EXPECT_TRUE(fails([&] { traffic.round_trip(exchange); }, Status::kPeerLost, {1}, {"rank 1"}));
+              }),
+              kLongTimeout / 3);
+    exchange = exchange.shrink();
+    EXPECT_EQ(exchange.original_ranks(), (Ranks{0, 2, 3}));
+    EXPECT_EQ(exchange.topology().nodes(), 2);
+    traffic.round_trip(exchange);
+
+    // The second death comes between dispatch and combine, and in 3+1 takes a whole node.
+    traffic.dispatch(exchange);
+    exchange.check();
+    me.meet({0, 2, 3});
+    if (me.rank == 3) me.die();
+    const auto combine = [&] {
+      traffic.combine(exchange);
+      exchange.check();
+    };
+    EXPECT_TRUE(fails(combine, Status::kPeerLost, {2}));
+    exchange = exchange.shrink();
+    EXPECT_EQ(exchange.original_ranks(), (Ranks{0, 2}));
+    traffic.round_trip(exchange);
+    exchange.close();
+  });
+}
+
+TEST_P(AcrossNodes, AFrozenRankIsNamedAtTheDeadlineAndLeftOut) {
+  run(short_timeout(), [](const Member& me, Traffic& traffic, Exchange& exchange) {
+    if (me.rank == 2) Member::freeze();
+    const double waited = seconds_taken([&] {
+      EXPECT_TRUE(fails([&] { traffic.round_trip(exchange, Mode::kNoHostWait); }, Status::kPeerTimeout, {2},
+                        {text("timeout of ", short_timeout(), " s"), "no answer"}));
+    });
+    if (me.rank == 2) return;
+    EXPECT_GT(waited, short_timeout() / 2);
+    exchange = exchange.shrink();
+    EXPECT_EQ(exchange.original_ranks(), (Ranks{0, 1, 3}));
+    traffic.round_trip(exchange);
+  });
+}
+
+TEST_P(AcrossNodes, AnAbsentRankIsNamedAtTheDeadline) {
+  run(short_timeout(), [](const Member& me, Traffic& traffic, Exchange& exchange) {
+    if (me.rank == 3) me.meet();
+    EXPECT_TRUE(fails([&] { traffic.round_trip(exchange); }, Status::kPeerTimeout, {3}, {"not in the call"}));
+    if (me.rank != 3) me.meet();
+  });
+}
+
+TEST_P(AcrossNodes, AbortFromAnotherThreadWakesEveryRank) {
+  run(kLongTimeout, [](const Member& me, Traffic& traffic, Exchange& exchange) {
+    // Rank 1 stays away, so that the others are waiting.
+    if (me.rank != 1) {
+      const std::jthread aborter([&] {
+        sleep_seconds(0.2);
+        if (me.rank == 3) exchange.abort();
+      });
+      EXPECT_TRUE(fails([&] { traffic.round_trip(exchange, Mode::kNoHostWait); }, Status::kAborted, {3}));
+    }
+    me.meet();
+    EXPECT_TRUE(fails([&] { traffic.round_trip(exchange); }, Status::kAborted, {3}));
+    exchange = construct(me, traffic);
+    traffic.round_trip(exchange);
+  });
+}
+
+TEST_P(AcrossNodes, ClosingWhileNeededIsALoss) {
+  run(kLongTimeout, [](const Member& me, Traffic& traffic, Exchange& exchange) {
+    if (me.rank == 3) {
+      // Its process and its connections stay, so only the goodbye can end the others' wait.
+      exchange.close();
+    } else {
+      EXPECT_TRUE(fails([&] { traffic.round_trip(exchange); }, Status::kPeerLost, {3}, {"closed"}));
+    }
+    me.meet();
+  });
+}
+
+TEST_P(AcrossNodes, ClosingRightAfterTheLastCallHarmsNobody) {
+  run(kLongTimeout, [](const Member& me, Traffic& traffic, Exchange& exchange) {
+    for (const Mode mode : kModes) {
+      traffic.round_trip(exchange, mode);
+      if (me.rank == 0 && mode == kModes[0]) {
+        sleep_seconds(0.3);
+        exchange.check();
+      }
+      exchange.close();
+      if (on_gpu()) break;
+      exchange = construct(me, traffic);
+    }
+  });
+}
+
+TEST_P(AcrossNodes, AMismatchOrARejectionLeavesTheExchangeUsable) {
+  run(kLongTimeout, [](const Member& me, Traffic& traffic, Exchange& exchange) {
+    for (const Mode mode : {Mode::kHostWait, Mode::kNoHostWait}) {
+      const auto dispatch_with = [&](const std::function<void(DispatchArgs&)>& change) {
+        return error_of([&] {
+          DispatchArgs args = traffic.dispatch_args(mode);
+          if (me.rank == 3) change(args);
+          exchange.dispatch(args);
+          exchange.check();
+        });
+      };
+      EXPECT_TRUE(is_error(dispatch_with([](DispatchArgs& args) { args.x.cols /= 2; }), Status::kMismatch,
+                           {3}, {"hidden", "64", "32"}));
+      traffic.round_trip(exchange, mode);
+      EXPECT_TRUE(is_error(dispatch_with([](DispatchArgs& args) { args.alignment = -1; }),
+                           Status::kInvalidArgument, {3}));
+      traffic.round_trip(exchange, mode);
+    }
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(, AcrossNodes,
+                         ::testing::Values(Cluster{DeviceKind::kCpu, verify::Nodes::kHalves},
+                                           Cluster{DeviceKind::kCpu, verify::Nodes::kLastApart},
+                                           Cluster{DeviceKind::kCuda, verify::Nodes::kHalves}),
+                         [](const auto& test) {
+                           return (test.param.kind == DeviceKind::kCpu ? "Cpu" : "Gpu") +
+                                  describe(test.param.nodes, 4);
+                         });
+
+TEST(Close, AcrossNodesLeavesNothingBehind) {
+  run_job(4, [](const Member& me) {
+    Traffic traffic(DeviceKind::kCpu, me.rank);
+    Options options = traffic.options();
+    options.node = verify::node_name(verify::Nodes::kHalves, me.rank, me.size);
+    const auto cycle = [&](bool aborts) {
+      Exchange exchange(group_with_gloo(me), options);
+      EXPECT_EQ(lines_with("/proc/self/maps", "/memfd:moeferry-arena"), 2);
+      traffic.round_trip(exchange);
+      me.meet();
+      if (!aborts) return;
+      if (me.rank == 0) {
+        sleep_seconds(0.02);
+        exchange.abort();
+      }
+      EXPECT_TRUE(fails([&] { exchange.barrier(); }, Status::kAborted, {0}));
+    };
+    const auto descriptors = entries_of("/proc/self/fd");
+    cycle(false);
+    // A thread stays listed for a moment after it was joined.
+    sleep_seconds(0.1);
+    const auto threads = entries_of("/proc/self/task");
+    for (int i = 0; i < 6; ++i) cycle(i % 2 == 0);
+    EXPECT_EQ(entries_of("/proc/self/fd"), descriptors);
+    EXPECT_TRUE(eventually([&] { return entries_of("/proc/self/task") <= threads; }));
+    EXPECT_EQ(lines_with("/proc/self/maps", "moeferry-arena"), 0);
+  });
+}
+
+}  // namespace
+}  // namespace moeferry::testing
