@@ -33,6 +33,7 @@ class NcclCommunicator : public std::enable_shared_from_this<NcclCommunicator> {
 
   /// Makes its kernels end, queued and captured ones too. Never blocks.
   void abort() noexcept;
+  bool aborted() const noexcept { return aborted_; }
   /// Never blocks.
   std::optional<Error> failure();
 

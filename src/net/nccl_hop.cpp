@@ -1,6 +1,7 @@
 // The hop between GPU nodes, on NCCL's grouped send and receive.
 
 #include <set>
+#include <thread>
 
 #include "core/links.hpp"
 #include "core/text.hpp"
@@ -77,13 +78,20 @@ class NcclHop final : public Hop {
         ranks_(setup.mesh.size()),
         device_(setup.device.index),
         arena_(setup.backend.arenas().mappings, setup.backend.arenas().base[rank_]),
+        backend_(setup.backend),
+        poll_(setup.poll),
         current_(communicator),
         newest_(std::move(communicator)) {}
 
   void start(const Shipment& shipment, Stream on) override {
     const OnDevice on_device(device_);
-    lanes_.start(shipment, on,
-                 [&](cudaStream_t stream) { queue_transfers(*current_, arena_.get(), shipment, stream); });
+    try {
+      lanes_.start(shipment, on,
+                   [&](cudaStream_t stream) { queue_transfers(*current_, arena_.get(), shipment, stream); });
+    } catch (const SystemError& error) {
+      if (backend_.capturing(on)) throw;
+      await_verdict(error);
+    }
   }
 
   void finish(int lane, Stream stream) override {
@@ -101,7 +109,7 @@ class NcclHop final : public Hop {
     const std::lock_guard lock(mutex_);
     std::optional<Error> error = reconnecting_ ? reconnecting_->take_error() : std::nullopt;
     if (!error) error = newest_->failure();
-    if (error && !failure_) failure_ = SystemError(text("rank ", rank_, ": ", error->what()), {rank_});
+    if (error) note(*error);
     return failure_;
   }
 
@@ -113,6 +121,8 @@ class NcclHop final : public Hop {
   void restart(const std::string& invitation) override {
     const std::lock_guard lock(mutex_);
     if (halted_) return;
+    // Parcels that do not pair up, and peers that restart first, are errors to NCCL.
+    failure_.reset();
     newest_->abort();
     newest_ = std::make_shared<NcclCommunicator>(newest_->nccl, device_);
     reconnecting_.emplace(
@@ -135,10 +145,25 @@ class NcclHop final : public Hop {
   const FirstContact contact;
 
  private:
+  /// No leg may run on parcels that were never queued. The watcher finds the cause, and halts or restarts.
+  void await_verdict(const Error& error) {
+    if (const std::lock_guard lock(mutex_); current_ == newest_) note(error);
+    while (!current_->aborted()) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(5));
+      if (poll_) poll_();
+    }
+  }
+
+  void note(const Error& error) {
+    if (!failure_) failure_ = SystemError(text("rank ", rank_, ": ", error.what()), {rank_});
+  }
+
   int rank_;
   int ranks_;
   int device_;
   std::shared_ptr<std::byte> arena_;
+  Backend& backend_;
+  std::function<void()> poll_;
   Lanes lanes_;
   /// The calling thread's. Void calls must not reach the next communicator, where they would not pair up.
   std::shared_ptr<NcclCommunicator> current_;
