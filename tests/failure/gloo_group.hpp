@@ -1,5 +1,6 @@
 #pragma once
 
+#include <csignal>
 #include <functional>
 #include <string>
 
@@ -12,6 +13,8 @@ namespace moeferry::testing {
 inline Group group_with_gloo(const Member& me, const Ranks& ranks = {},
                              std::function<void()> after_posting = {},
                              const std::string& address = "127.0.0.1") {
+  // Gloo writes to the sockets of dead peers without MSG_NOSIGNAL.
+  std::signal(SIGPIPE, SIG_IGN);
   Group group = me.group(ranks, std::move(after_posting));
   group.set_network(verify::gloo_network(group.rank(), group.size(), me.all_gather(ranks), address));
   me.meet(ranks);
