@@ -131,7 +131,8 @@ static void* run_rank(void* context) {
   moeferry_options options = make_options();
   options.node = me->rank == 1 ? "east" : "west";
   options.transport = MOEFERRY_TRANSPORT_MEMORY;
-  EXPECT(moeferry_exchange_create(group, &options, &exchange, &error), MOEFERRY_INVALID_ARGUMENT, "east");
+  EXPECT(moeferry_exchange_create(group, &options, &exchange, &error), MOEFERRY_INVALID_ARGUMENT,
+         "ranks 0 and 1 differ");
   options.transport = MOEFERRY_TRANSPORT_HOST;
   OK(moeferry_exchange_create(group, &options, &exchange, &error));
   moeferry_group_free(group);

@@ -77,4 +77,4 @@ def test_the_cxx_library_exports_only_its_namespace(prefix):
     (library,) = prefix.glob("lib*/libmoeferry_cxx.so")
     names = run("nm", "--dynamic", "--defined-only", "--format=just-symbols", library, cwd=prefix).split()
     assert names
-    assert [name for name in names if not re.match(r"_Z(T[ISV]|Z)?NK?8moeferry", name)] == []
+    assert [name for name in names if not re.match(r"_Z(T[ISV])?NK?8moeferry", name)] == []
