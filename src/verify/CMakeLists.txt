@@ -7,8 +7,7 @@ endif()
 target_link_libraries(moeferry_verify PUBLIC moeferry_static)
 # The reference rounds each product before adding it.
 target_compile_options(moeferry_verify PRIVATE -ffp-contract=off)
-if(MOEFERRY_SANITIZE)
-  # These see none of the library's memory, and checking them would take most of a run.
-  set_source_files_properties(numbers.cpp reference.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
-endif()
+# These would otherwise take most of a run. They see none of the library's memory, so no sanitizer checks them.
+set_source_files_properties(numbers.cpp reference.cpp PROPERTIES
+  COMPILE_OPTIONS "-O3;-fno-trapping-math;-fno-sanitize=all")
 moeferry_warnings(moeferry_verify)

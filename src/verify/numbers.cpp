@@ -11,24 +11,61 @@ namespace {
 
 constexpr float kLargestE4M3 = 448.0F;
 
-struct Format {
-  int exponent_bits;
-  int mantissa_bits;
-  std::uint32_t overflow;  // What a magnitude beyond the range becomes.
-
-  int lowest_exponent() const { return 2 - (1 << (exponent_bits - 1)); }
-  std::uint32_t sign() const { return 1U << (exponent_bits + mantissa_bits); }
-};
-
-Format format_of(DType dtype) {
-  if (dtype == DType::kBFloat16) return {8, 7, 0x7f80};
-  if (dtype == DType::kFloat16) return {5, 10, 0x7c00};
-  return {4, 3, 0x7e};
-}
-
-double power_of_two(int exponent) { return std::bit_cast<double>(std::uint64_t(exponent + 1023) << 52); }
+float power_of_two(int exponent) { return std::bit_cast<float>((exponent + 127) << 23); }
 int exponent_of(float value) {
   return static_cast<int>(std::bit_cast<std::uint32_t>(value) >> 23 & 0xff) - 127;
+}
+
+// Written without branches, so that loops over rows are vectorised. `kOverflow` is what a magnitude beyond
+// the range becomes.
+template <typename Word, int kExponentBits, int kMantissaBits, int kOverflow>
+struct Format {
+  using Bits = Word;
+  static constexpr int kLowestExponent = 2 - (1 << (kExponentBits - 1));
+  static constexpr int kSign = 1 << (kExponentBits + kMantissaBits);
+  static constexpr bool kHasInfinity = sizeof(Word) > 1;
+
+  static Bits encode(float value) {
+    constexpr float kWholeFromHere = 0x1p23F;
+    const int exponent = std::clamp(exponent_of(value), kLowestExponent, 127);
+    const float exact_steps = std::fabs(value) * power_of_two(1 - exponent) * power_of_two(kMantissaBits - 1);
+    const int steps = std::bit_cast<int>(exact_steps + kWholeFromHere) - std::bit_cast<int>(kWholeFromHere);
+    const int finite = std::min(((exponent - kLowestExponent) << kMantissaBits) + steps, kOverflow);
+    const int sign = std::bit_cast<int>(value) < 0 ? kSign : 0;
+    return std::isnan(value) ? kSign - 1 : sign | finite;
+  }
+
+  static float decode(Bits bits) {
+    const int magnitude = bits & (kSign - 1);
+    const int binade = std::max((magnitude >> kMantissaBits) - 1, 0);
+    const auto steps = static_cast<float>(magnitude - (binade << kMantissaBits));
+    float value = steps * power_of_two(-kMantissaBits) * power_of_two(binade + kLowestExponent);
+    value = kHasInfinity && magnitude == kOverflow ? std::numeric_limits<float>::infinity() : value;
+    value = magnitude > kOverflow ? std::numeric_limits<float>::quiet_NaN() : value;
+    return (bits & kSign) != 0 ? -value : value;
+  }
+};
+
+using BFloat16 = Format<std::uint16_t, 8, 7, 0x7f80>;
+using Float16 = Format<std::uint16_t, 5, 10, 0x7c00>;
+using E4M3 = Format<std::uint8_t, 4, 3, 0x7e>;
+
+struct Float32 {
+  using Bits = std::uint32_t;
+  static Bits encode(float value) { return std::bit_cast<Bits>(value); }
+  static float decode(Bits bits) { return std::bit_cast<float>(bits); }
+};
+
+template <typename Use>
+auto with_format(DType dtype, Use use) {
+  if (dtype == DType::kBFloat16) return use(BFloat16{});
+  if (dtype == DType::kFloat16) return use(Float16{});
+  if (dtype == DType::kFloat32) return use(Float32{});
+  return use(E4M3{});
+}
+
+float value_of(std::uint32_t random_bits) {
+  return std::bit_cast<float>((random_bits & 0x807fffff) | ((123 + (random_bits >> 23 & 7)) << 23));
 }
 
 void append(Bytes& bytes, std::uint32_t bits, int size) {
@@ -38,81 +75,88 @@ void append(Bytes& bytes, std::uint32_t bits, int size) {
 }  // namespace
 
 std::uint32_t encode(float value, DType dtype) {
-  if (dtype == DType::kFloat32) return std::bit_cast<std::uint32_t>(value);
-  const Format format = format_of(dtype);
-  const std::uint32_t sign = std::signbit(value) ? format.sign() : 0;
-  if (std::isnan(value)) return format.sign() - 1;
-  if (std::isinf(value)) return sign | format.overflow;
-  const int exponent = std::max(exponent_of(value), format.lowest_exponent());
-  const auto steps = static_cast<std::uint32_t>(
-      std::lrint(std::fabs(value) * power_of_two(format.mantissa_bits - exponent)));
-  return sign |
-         std::min(((exponent - format.lowest_exponent()) << format.mantissa_bits) + steps, format.overflow);
+  return with_format(dtype, [=]<typename F>(F) -> std::uint32_t { return F::encode(value); });
 }
 
 float decode(std::uint32_t bits, DType dtype) {
-  if (dtype == DType::kFloat32) return std::bit_cast<float>(bits);
-  const Format format = format_of(dtype);
-  const std::uint32_t magnitude = bits & (format.sign() - 1);
-  const float sign = (bits & format.sign()) != 0 ? -1.0F : 1.0F;
-  if (magnitude > format.overflow) return std::numeric_limits<float>::quiet_NaN();
-  if (magnitude == format.overflow && dtype != DType::kFloat8E4M3) {
-    return sign * std::numeric_limits<float>::infinity();
-  }
-  const int binade = std::max(static_cast<int>(magnitude >> format.mantissa_bits) - 1, 0);
-  const std::uint32_t steps = magnitude - (binade << format.mantissa_bits);
-  return sign *
-         static_cast<float>(steps * power_of_two(binade + format.lowest_exponent() - format.mantissa_bits));
+  return with_format(dtype, [=]<typename F>(F) { return F::decode(bits); });
+}
+
+void round_row(std::span<float> values, DType dtype) {
+  with_format(dtype, [=]<typename F>(F) {
+    for (float& value : values) value = F::decode(F::encode(value));
+  });
 }
 
 Bytes encode_row(std::span<const float> values, DType dtype) {
-  const int size = size_of(dtype);
-  Bytes bytes(values.size() * size);
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    const std::uint32_t bits = encode(values[i], dtype);
-    std::memcpy(&bytes[i * size], &bits, size);
-  }
-  return bytes;
+  return with_format(dtype, [=]<typename F>(F) {
+    Bytes bytes(values.size() * sizeof(typename F::Bits));
+    std::byte* next = bytes.data();
+    for (const float value : values) {
+      const typename F::Bits bits = F::encode(value);
+      std::memcpy(next, &bits, sizeof bits);
+      next += sizeof bits;
+    }
+    return bytes;
+  });
 }
 
 std::vector<float> decode_row(std::span<const std::byte> bytes, DType dtype) {
-  const int size = size_of(dtype);
-  std::vector<float> values(bytes.size() / size);
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    std::uint32_t bits = 0;
-    std::memcpy(&bits, &bytes[i * size], size);
-    values[i] = decode(bits, dtype);
-  }
-  return values;
+  return with_format(dtype, [=]<typename F>(F) {
+    std::vector<float> values(bytes.size() / sizeof(typename F::Bits));
+    const std::byte* next = bytes.data();
+    for (float& value : values) {
+      typename F::Bits bits = 0;
+      std::memcpy(&bits, next, sizeof bits);
+      next += sizeof bits;
+      value = F::decode(bits);
+    }
+    return values;
+  });
 }
 
 QuantizedRow quantize_row(std::span<const float> values, Quantize format) {
   QuantizedRow row;
+  std::vector<float> scaled(values.begin(), values.end());
   for (std::size_t start = 0; start < values.size(); start += kScaleGroup) {
-    const auto group = values.subspan(start, std::min<std::size_t>(kScaleGroup, values.size() - start));
+    const auto group =
+        std::span(scaled).subspan(start, std::min<std::size_t>(kScaleGroup, values.size() - start));
     float peak = 1e-4F;
     for (const float value : group) peak = std::max(peak, std::fabs(value));
     float scale = peak * (1.0F / kLargestE4M3);
     float factor = kLargestE4M3 / peak;
     if (format != Quantize::kFp8) {
-      const auto below = static_cast<float>(power_of_two(exponent_of(scale)));
+      const float below = power_of_two(exponent_of(scale));
       scale = below == scale ? scale : 2 * below;
       factor = 1.0F / scale;
     }
-    for (const float value : group) append(row.values, encode(value * factor, DType::kFloat8E4M3), 1);
+    for (float& value : group) value *= factor;
     if (format == Quantize::kFp8Ue8m0) {
       append(row.scales, exponent_of(scale) + 127, 1);
     } else {
       append(row.scales, std::bit_cast<std::uint32_t>(scale), 4);
     }
   }
+  row.values = encode_row(scaled, DType::kFloat8E4M3);
   row.scales.resize((row.scales.size() + 3) / 4 * 4);
   return row;
 }
 
-float Random::value() {
-  const auto bits = static_cast<std::uint32_t>(next());
-  return std::bit_cast<float>((bits & 0x807fffff) | ((123 + (bits >> 23 & 7)) << 23));
+float Random::value() { return value_of(static_cast<std::uint32_t>(next())); }
+
+std::vector<float> Random::values(std::int64_t count) {
+  std::vector<float> all(count);
+  fill(std::as_writable_bytes(std::span(all)));
+  for (float& value : all) value = value_of(std::bit_cast<std::uint32_t>(value));
+  return all;
+}
+
+void Random::fill(std::span<std::byte> bytes) {
+  for (; bytes.size() >= sizeof(std::uint64_t); bytes = bytes.subspan(sizeof(std::uint64_t))) {
+    const std::uint64_t bits = next();
+    std::memcpy(bytes.data(), &bits, sizeof bits);
+  }
+  for (std::byte& byte : bytes) byte = static_cast<std::byte>(next());
 }
 
 }  // namespace moeferry::verify

@@ -17,8 +17,8 @@ using Bytes = std::vector<std::byte>;
 /// Rounds to nearest even. BF16, FP16 and FP32 overflow to infinity; E4M3 saturates.
 std::uint32_t encode(float value, DType dtype);
 float decode(std::uint32_t bits, DType dtype);
-inline float rounded(float value, DType dtype) { return decode(encode(value, dtype), dtype); }
 
+void round_row(std::span<float> values, DType dtype);
 Bytes encode_row(std::span<const float> values, DType dtype);
 std::vector<float> decode_row(std::span<const std::byte> bytes, DType dtype);
 
@@ -50,6 +50,8 @@ class Random {
   }
   /// Either sign, magnitudes from 1/16 to 16 and a full mantissa, so that the order of a sum shows.
   float value();
+  std::vector<float> values(std::int64_t count);
+  void fill(std::span<std::byte> bytes);
 
  private:
   std::uint64_t state_ = 0;

@@ -72,6 +72,7 @@ Options Rank::seated(Options options) const {
 void Rank::with_exchange(const Options& options, const std::function<void(Exchange&)>& body) {
   std::optional<Exchange> exchange;
   quietly([&] { exchange.emplace(seat_.group, seated(options)); });
+  if (seat_.inspect) seat_.inspect(*exchange);
   body(*exchange);
   exchange->check();
   quietly([&] {

@@ -29,6 +29,8 @@ struct Seat {
   std::string node;
   /// Becomes the group's, if set.
   Network network;
+  /// If set, sees each exchange that Rank::with_exchange() makes.
+  std::function<void(const Exchange&)> inspect;
 };
 
 /// Thrown in the ranks that were waiting for one that failed.

@@ -42,13 +42,13 @@ std::vector<int> draw_ids(const Scenario& s, Token token) {
 
 Bytes draw_bytes(Random random, std::int64_t count) {
   Bytes bytes(count);
-  for (std::byte& byte : bytes) byte = static_cast<std::byte>(random.next());
+  random.fill(bytes);
   return bytes;
 }
 
 std::vector<float> draw_values(Random random, std::int64_t count, DType dtype) {
-  std::vector<float> values(count);
-  for (float& value : values) value = rounded(random.value(), dtype);
+  std::vector<float> values = random.values(count);
+  round_row(values, dtype);
   return values;
 }
 
@@ -63,7 +63,7 @@ void add(CombinedRow& sum, const std::vector<float>& row, float weight) {
 }
 
 void add_rounded(CombinedRow& sum, CombinedRow part, DType dtype) {
-  for (float& value : part.values) value = rounded(value, dtype);
+  round_row(part.values, dtype);
   add(sum, part.values, 1.0F);
 }
 
@@ -127,12 +127,13 @@ Bytes Reference::row(Token token) const {
   // Rows that are only moved may hold any bits, NaNs among them.
   if (scenario_.quantize == Quantize::kNone)
     return draw_bytes(random, scenario_.hidden * size_of(scenario_.dtype));
-  std::vector<float> values(scenario_.hidden);
+  std::vector<float> values = random.values(scenario_.hidden);
   float gain = 1;
   for (std::size_t i = 0; i < values.size(); ++i) {
     if (i % kScaleGroup == 0) gain = random.pick({1.0F, 1.0F, 1.0F, 300.0F, 1e-6F, 0.0F});
-    values[i] = gain * random.value() * (random.one_in(8) ? 1e-3F : 1.0F);
-    if (gain == 1 && random.one_in(400)) values[i] = 28;  // Its scale is a power of two already.
+    const std::uint64_t draw = random.next();
+    values[i] *= gain * (draw % 8 == 0 ? 1e-3F : 1.0F);
+    if (gain == 1 && draw % 400 == 1) values[i] = 28;  // Its scale is a power of two already.
   }
   return encode_row(values, scenario_.dtype);
 }
@@ -255,7 +256,7 @@ CombinedRow Reference::combined(Token token) const {
   } else {
     add_node_values(sum, token);
   }
-  for (float& value : sum.values) value = rounded(value, scenario_.combine_dtype);
+  round_row(sum.values, scenario_.combine_dtype);
   return sum;
 }
 

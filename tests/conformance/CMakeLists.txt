@@ -1,5 +1,5 @@
 add_library(conformance_cases OBJECT
-  bad_input_test.cpp modes_test.cpp network_test.cpp reference_test.cpp sequences_test.cpp shapes_test.cpp
+  bad_input_test.cpp modes_test.cpp network_test.cpp nodes_test.cpp reference_test.cpp sequences_test.cpp shapes_test.cpp
   sizes_test.cpp suites.cpp)
 target_link_libraries(conformance_cases PUBLIC moeferry_verify test_networks GTest::gtest)
 # The time goes into the library and the reference, so optimising the cases would only slow the build.
@@ -25,9 +25,15 @@ target_link_libraries(moeferry_conformance_mpi PRIVATE conformance_cases MPI::MP
 moeferry_warnings(moeferry_conformance_mpi)
 add_test(NAME conformance_mpi COMMAND ${MPIEXEC_EXECUTABLE} -n 4 $<TARGET_FILE:moeferry_conformance_mpi>)
 
+add_executable(mpi_test mpi_test.cpp)
+target_link_libraries(mpi_test PRIVATE moeferry_verify GTest::gtest MPI::MPI_CXX)
+target_compile_options(mpi_test PRIVATE -O0)
+moeferry_warnings(mpi_test)
+add_test(NAME mpi COMMAND ${MPIEXEC_EXECUTABLE} -n 2 $<TARGET_FILE:mpi_test>)
+
 # Open MPI: TCP on the loopback interface, with more ranks than cores, and as any user.
 set(open_mpi_environment
   OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
   OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_plm=isolated OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp
   OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_oob_tcp_if_include=lo)
-set_tests_properties(conformance_mpi PROPERTIES TIMEOUT 300 ENVIRONMENT "${open_mpi_environment}")
+set_tests_properties(conformance_mpi mpi PROPERTIES TIMEOUT 300 ENVIRONMENT "${open_mpi_environment}")

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <thread>
 
 #include "case.hpp"
 
@@ -32,13 +33,14 @@ void dispatch_and_finish(Exchange& exchange, const DispatchArgs& args, Dispatche
   if (args.options.split) exchange.finish(keep.ticket, args.options.stream);
 }
 
-// Runs `body` in a few modes, each followed by a round trip that must be right.
+// Runs `body` in a few modes, each followed by a round trip that must be right. Where a failure without a
+// host wait is slow, FailuresWithoutAHostWait stands in for those modes.
 template <typename Body>
 void in_each_delivery(Rank& rank, const Scenario& base, Body body) {
   const std::vector<Scenario> all = in_some_modes(base, 0);
   rank.with_exchange(options_for(all, rank.size()), [&](Exchange& exchange) {
     for_each_trip(rank, exchange, all, [&](RoundTrip& trip) {
-      body(exchange, trip);
+      if (trip.reference().scenario().host_wait || !restarts_after_failures(exchange)) body(exchange, trip);
       trip.run();
     });
   });
@@ -60,11 +62,122 @@ CONFORMANCE_CASE(BadExpertIds, .suites = kAll) {
   });
 }
 
+CONFORMANCE_CASE(RanksThatDisagree, .ranks = 3) {
+  in_each_delivery(rank, {}, [&](Exchange& exchange, RoundTrip& trip) {
+    const Stream stream = rank.queue().stream();
+    DispatchArgs args = trip.dispatch_args();
+    if (rank.index() == 1) args.x.cols = 255;
+    Dispatched got;
+    require_error(exchange, {Status::kMismatch}, {"hidden", "255", "256"},
+                  [&] { dispatch_and_finish(exchange, args, got); });
+    trip.dispatch();
+    trip.finish();
+    require_error(exchange, {Status::kMismatch}, {"dispatch", "combine"}, [&] {
+      if (rank.index() == 1) return exchange.finish(exchange.combine(trip.combine_args()), stream);
+      dispatch_and_finish(exchange, trip.dispatch_args(), got);
+    });
+  });
+}
+
+void reject_on_rank_1(Rank& rank, Exchange& exchange, RoundTrip& trip) {
+  if (rank.index() == 1) return exchange.reject(rank.queue().stream());
+  Dispatched got;
+  require_error(exchange, {Status::kInvalidArgument}, {"rank 1"},
+                [&] { dispatch_and_finish(exchange, trip.dispatch_args(), got); });
+}
+
+CONFORMANCE_CASE(OneRankRejects, .ranks = 3) {
+  in_each_delivery(rank, {}, std::bind_front(reject_on_rank_1, std::ref(rank)));
+}
+
+// Each kind of failure once. Rank r has queued r more round trips by the time it looks.
+CONFORMANCE_CASE(FailuresWithoutAHostWait, .ranks = 3) {
+  const Scenario scenario{.host_wait = false, .tight_capacity = true};
+  rank.with_exchange(options_for({&scenario, 1}, rank.size()), [&](Exchange& exchange) {
+    RoundTrip trip(rank, exchange, scenario);
+    const auto require_failure = [&](Status status, const Words& words, const DispatchArgs& args) {
+      Dispatched got;
+      require_error(exchange, {status}, words, [&] {
+        got = exchange.dispatch(args);
+        for (int ahead = 0; ahead < rank.index(); ++ahead) both_calls(trip);
+      });
+      trip.run();
+    };
+    DispatchArgs narrow = trip.dispatch_args();
+    if (rank.index() == 1) narrow.x.cols = 255;
+    require_failure(Status::kMismatch, {"hidden", "255"}, narrow);
+
+    DispatchArgs crowded = trip.dispatch_args();
+    --crowded.capacity;
+    require_failure(Status::kInvalidArgument, {"capacity"}, crowded);
+
+    DispatchArgs misrouted = trip.dispatch_args();
+    const Array poisoned_ids = rank.buffers().array(DType::kInt64, 4, 2);
+    if (rank.index() == 1) misrouted.topk_idx = poisoned_ids;
+    require_failure(Status::kInvalidArgument, {"topk_idx", "rank 1"}, misrouted);
+
+    reject_on_rank_1(rank, exchange, trip);
+    trip.run();
+  });
+}
+
+// Rank 1 never makes the second call. What rank 0 sent for it must not pass for part of a later one.
+CONFORMANCE_CASE(SecondSplitStartBehindAFailingOne, .suites = kOneNode) {
+  const Scenario scenario{.host_wait = false, .split = true};
+  rank.with_exchange(options_for({&scenario, 1}, rank.size()), [&](Exchange& exchange) {
+    RoundTrip trip(rank, exchange, scenario);
+    DispatchArgs args = trip.dispatch_args();
+    if (rank.index() == 1) args.x.cols = 255;
+    const Dispatched first = exchange.dispatch(args);
+    if (rank.index() == 0) trip.dispatch();
+    rank.quietly([] {});
+    require_error(exchange, {Status::kMismatch}, {"hidden"},
+                  [&] { exchange.finish(first.ticket, args.options.stream); });
+    if (rank.index() == 0)
+      require_error(exchange, {Status::kInvalidArgument}, {"no result"}, [&] { trip.finish(); });
+    for (const int seed : {2, 3}) {
+      trip.reseed(seed);
+      if (rank.index() == 0) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+      trip.run();
+    }
+  });
+}
+
+CONFORMANCE_CASE(CombineBufferTooLargeOnOneRank) {
+  const Scenario scenario{.zero_copy = true, .zero_copy_combine = true};
+  rank.with_exchange(options_for({&scenario, 1}, rank.size()), [&](Exchange& exchange) {
+    RoundTrip trip(rank, exchange, scenario);
+    trip.dispatch();
+    require_refusal(rank, exchange, {"65536", "zero_copy_rows"}, [&] {
+      if (rank.index() != 1) return trip.combine();
+      exchange.combine_buffer(trip.dispatched().x, DType::kFloat32, 65536, rank.queue().stream());
+    });
+    trip.run();
+  });
+}
+
+// Rank 1 would refuse the call, but it is masked. Rank 0 must not write beyond its mailbox.
+CONFORMANCE_CASE(SplitCombineTooLargeForAMaskedRank, .suites = kOneNode) {
+  const Options options{
+      .num_experts = 8, .hidden = 256, .top_k = 2, .max_tokens = 600, .split_tokens = 4, .maskable = true};
+  rank.with_exchange(options, [&](Exchange& exchange) {
+    RoundTrip trip(rank, exchange, {.tokens = {4, 600}});
+    trip.dispatch();
+    trip.check_dispatch();
+    if (rank.index() == 1) return;
+    CombineArgs args = trip.combine_args();
+    args.options.split = true;
+    exchange.set_masked(1, true, args.options.stream);
+    require_error(exchange, {Status::kInvalidArgument}, {"split_tokens"},
+                  [&] { exchange.finish(exchange.combine(args), args.options.stream); });
+  });
+}
+
 CONFORMANCE_CASE(TooManyTokens) {
   const Scenario valid{.tokens = {4, 128}};
   rank.with_exchange(options_for({&valid, 1}, rank.size()), [&](Exchange& exchange) {
     for (const bool host_wait : {true, false}) {
-      RoundTrip trip(rank, exchange, {.tokens = {4, 129}, .host_wait = host_wait});
+      RoundTrip trip(rank, exchange, {.tokens = {4, 129, 4, 4}, .host_wait = host_wait});
       DispatchArgs args = trip.dispatch_args();
       args.max_tokens = 0;
       Dispatched got;
@@ -153,7 +266,7 @@ CONFORMANCE_CASE(BadCombineArguments) {
 }
 
 // Rank 0 has few tokens, so its start goes ahead. It must not disturb the call that rank 1 is still in.
-CONFORMANCE_CASE(SplitCombineTooLargeOnOneRank) {
+CONFORMANCE_CASE(SplitCombineTooLargeOnOneRank, .suites = kOneNode) {
   rank.with_exchange({.num_experts = 8, .hidden = 256, .top_k = 2, .max_tokens = 600, .split_tokens = 4},
                      [&](Exchange& exchange) {
                        RoundTrip trip(rank, exchange, {.tokens = {4, 600}});

@@ -29,7 +29,7 @@ enum Suites : unsigned {
   kNodes = kCpuNodes | kCudaNodes,
   kOneNode = kThreads | kCpuProcesses | kCudaProcesses,
   /// Processes that share a GPU take milliseconds for each wait, so only some cases run that way.
-  kUsual = kThreads | kCpuProcesses | kCpuNodes,
+  kUsual = kThreads | kCpuProcesses | kNodes,
   kAll = kOneNode | kNodes,
 };
 
@@ -72,6 +72,23 @@ inline std::vector<Scenario> in_some_modes(const Scenario& base, std::int64_t tu
     some.push_back(all[(turn + delivery) % 3 * 10 + delivery * 2 + (turn / 3 + delivery) % 2]);
   }
   return some;
+}
+
+inline void both_calls(RoundTrip& trip) {
+  trip.dispatch();
+  trip.finish();
+  trip.combine();
+  trip.finish();
+}
+
+inline void both_checks(RoundTrip& trip) {
+  trip.check_dispatch();
+  trip.check_combine();
+}
+
+/// After such an exchange's call has failed without a host wait, it connects anew, which takes a second.
+inline bool restarts_after_failures(const Exchange& exchange) {
+  return exchange.topology().network() == Transport::kNccl;
 }
 
 /// `call`, or the check() after it, must throw one of `allowed`. The message must hold each of `words`.

@@ -139,7 +139,8 @@ CONFORMANCE_CASE(EveryModeEightRanks, .ranks = 8) {
                                      .tight_capacity = true}));
 }
 
-CONFORMANCE_CASE(StandardShape, .ranks = 8, .suites = kThreads) {
+CONFORMANCE_CASE(StandardShape, .ranks = 8, .suites = kThreads | kThreadNodes | kCudaNodes,
+                 .nodes = {Nodes::kHalves}) {
   const Scenario standard{.tokens = {rank.on_gpu() ? 48 : 6},
                           .experts = 256,
                           .top_k = 8,
@@ -216,6 +217,10 @@ CONFORMANCE_CASE(MemcheckOneRankVectorCopies, .ranks = 1, .suites = kCudaThreads
   run_every_kernel_path(rank);
 }
 CONFORMANCE_CASE(MemcheckTwoRanks, .suites = kCpuProcesses | kCudaProcesses) { run_every_kernel_path(rank); }
+
+CONFORMANCE_CASE(MemcheckOnNodes, .ranks = 4, .suites = kThreadNodes | kCudaNodes) {
+  run_every_kernel_path(rank);
+}
 
 CONFORMANCE_CASE(WithoutAnAllocator, .suites = kAll) {
   run_scenarios(rank,

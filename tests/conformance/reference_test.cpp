@@ -32,6 +32,20 @@ TEST(Reference, EncodesWhatItDecodes) {
   }
 }
 
+TEST(Reference, RoundsBetweenAnyTwoNeighboursAndBeyondTheRange) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat8E4M3}) {
+    std::uint32_t bits = 0;
+    for (; std::isfinite(decode(bits + 1, dtype)); ++bits) {
+      const auto middle = static_cast<float>((double{decode(bits, dtype)} + decode(bits + 1, dtype)) / 2);
+      ASSERT_EQ(encode(std::nextafter(middle, 0.0F), dtype), bits) << name_of(dtype);
+      ASSERT_EQ(encode(middle, dtype), bits + bits % 2) << name_of(dtype);
+      ASSERT_EQ(encode(std::nextafter(middle, INFINITY), dtype), bits + 1) << name_of(dtype);
+    }
+    EXPECT_EQ(encode(INFINITY, dtype), dtype == DType::kFloat8E4M3 ? bits : bits + 1);
+    EXPECT_TRUE(std::isnan(decode(encode(NAN, dtype), dtype)));
+  }
+}
+
 TEST(Reference, QuantizesEachGroupByItsPeak) {
   std::vector<float> values(129, 7.0F);
   values[128] = -8.0F;
@@ -58,6 +72,26 @@ TEST(Reference, OrdersRanksByTheirHighestSlot) {
   for (std::size_t i = 0; i < sums.size(); ++i) {
     ASSERT_EQ(sums[i], reference.bias(0, token)[i] + y(1)[i] + (y(0)[i] + y(2)[i]) + y(3)[i]);
   }
+}
+
+// Ranks 0 and 2 share a node, so it comes second for its slot 2, after that of rank 1 and before that of
+// rank 3.
+TEST(Reference, SumsAndRoundsEachNodeUnlessAtHome) {
+  const auto route = [](int, std::int64_t, int slot) { return std::array{2, 1, 0, 3}[slot]; };
+  Scenario scenario{.experts = 4, .top_k = 4, .route = route, .layout = Layout::kRank, .biases = 1};
+  const Topology topology({0, 1, 0, 2});
+  const Reference reference(scenario, 4, {}, topology);
+  const Token token{1, 0};
+  const auto y = [&](int rank) { return reference.expert_output(rank, token, -1); };
+  const auto bf16 = [](float value) { return decode(encode(value, DType::kBFloat16), DType::kBFloat16); };
+  const std::vector<float> sums = reference.combined(token).values;
+  for (std::size_t i = 0; i < sums.size(); ++i) {
+    ASSERT_EQ(sums[i], bf16(reference.bias(0, token)[i] + y(1)[i] + bf16(y(2)[i] + y(0)[i]) + y(3)[i]));
+  }
+  const std::vector<float> on_one_node = Reference(scenario, 4).combined(token).values;
+  EXPECT_NE(sums, on_one_node);
+  scenario.reduction = Reduction::kAtHome;
+  EXPECT_EQ(Reference(scenario, 4, {}, topology).combined(token).values, on_one_node);
 }
 
 void require_noticed(Rank& rank, const void* base, std::int64_t offset, const std::function<void()>& check) {

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "case.hpp"
+#include "verify/compare.hpp"
 
 namespace moeferry::verify {
 namespace {
@@ -15,18 +16,6 @@ void for_each_trip(Rank& rank, const std::vector<Scenario>& scenarios, Body body
       body(exchange, trip, Scenario(trip.reference().scenario()));
     });
   });
-}
-
-void both_calls(RoundTrip& trip) {
-  trip.dispatch();
-  trip.finish();
-  trip.combine();
-  trip.finish();
-}
-
-void both_checks(RoundTrip& trip) {
-  trip.check_dispatch();
-  trip.check_combine();
 }
 
 void delay(const Rank& rank, int whose_turn) {
@@ -206,7 +195,7 @@ CONFORMANCE_CASE(GraphAlternatesWithLargeEagerCalls) {
   });
 }
 
-CONFORMANCE_CASE(CallsOnDifferentStreamsStayInOrder, .suites = kThreads) {
+CONFORMANCE_CASE(CallsOnDifferentStreamsStayInOrder, .suites = kThreads | kCudaNodes) {
   std::unique_ptr<Queue> other;
   rank.quietly([&] { other = make_queue(rank.queue().device()); });
   const std::vector<Scenario> all(8, {.tokens = {200}, .host_wait = false});
@@ -219,6 +208,27 @@ CONFORMANCE_CASE(CallsOnDifferentStreamsStayInOrder, .suites = kThreads) {
     exchange.combine(args);
     both_checks(trip);
   });
+}
+
+// Rank 1 is late, so on a GPU the combine is still queued when rank 0 copies its result on the other stream.
+CONFORMANCE_CASE(FinishOrdersAnotherStreamAfterACallThatWasFinished, .suites = kThreads | kCudaNodes) {
+  std::unique_ptr<Queue> other;
+  rank.quietly([&] { other = make_queue(rank.queue().device()); });
+  for_each_trip(rank, {{.host_wait = false, .split = true}},
+                [&](Exchange& exchange, RoundTrip& trip, const Scenario&) {
+                  trip.dispatch();
+                  trip.finish();
+                  const Array& out = trip.out();
+                  const Array copy = rank.buffers().array(out.dtype, out.rows, out.cols);
+                  rank.quietly([] {});
+                  if (rank.index() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+                  const Ticket ticket = exchange.combine(trip.combine_args());
+                  exchange.barrier(rank.queue().stream());
+                  exchange.finish(ticket, other->stream());
+                  other->copy(copy.data, out.data, out.rows * out.cols * size_of(out.dtype));
+                  other->synchronize();
+                  compare_combined(rank.buffers().read(copy), trip.reference(), rank.index());
+                });
 }
 
 CONFORMANCE_CASE(StatsCountRowsOfEachExpert) {

@@ -35,10 +35,7 @@ class HugeTrip {
   static constexpr std::int64_t kPeriod = 251;
 
   HugeTrip(Rank& rank, bool zero_copy) : rank_(rank), queue_(rank.queue()), zero_copy_(zero_copy) {
-    Random random{1};
-    std::vector<float> values(kPeriod * kHidden);
-    for (float& value : values) value = random.value();
-    period_ = encode_row(values, DType::kBFloat16);
+    period_ = encode_row(Random{1}.values(kPeriod * kHidden), DType::kBFloat16);
     rank.quietly([&] { rows_ = queue_.allocate(kTokens * kRowBytes); });
   }
 
@@ -112,7 +109,8 @@ CONFORMANCE_CASE(ManyTokensOfOneByte, .ranks = 3) {
                                     0));
 }
 
-CONFORMANCE_CASE(HugeOwnedCall, .suites = kThreads, .free_gib = 12) {
+CONFORMANCE_CASE(HugeOwnedCall, .suites = kThreads | kCudaNodes, .nodes = {Nodes::kEachAlone},
+                 .free_gib = 12) {
   HugeTrip trip(rank, false);
   rank.with_exchange({.num_experts = 2, .arena_bytes = 64 * kMiB},
                      [&](Exchange& exchange) { trip.run(exchange); });

@@ -20,6 +20,12 @@ std::vector<Nodes> nodes_for(const std::string& name, Suites suite) {
   return {kKinds[turn % 3]};
 }
 
+std::string engine_for(DeviceKind device) {
+  const char* asked = std::getenv("MOEFERRY_TRANSPORT");
+  if (asked != nullptr && *asked != '\0' && asked != std::string_view("auto")) return asked;
+  return device == DeviceKind::kCuda ? "nccl" : "host";
+}
+
 }  // namespace
 
 std::map<std::string, Case>& all_cases() {
@@ -28,7 +34,17 @@ std::map<std::string, Case>& all_cases() {
 }
 
 void Sitting::place(Seat& seat) const {
-  if (nodes) seat.node = node_name(*nodes, seat.group.rank(), ranks);
+  if (!nodes) return;
+  seat.node = node_name(*nodes, seat.group.rank(), ranks);
+  // A case would also pass on one node, or on another engine.
+  seat.inspect = [labels = node_labels(*nodes, ranks),
+                  engine = engine_for(seat.device)](const Exchange& exchange) {
+    const Topology& topology = exchange.topology();
+    require_equal(std::string(name_of(topology.network())), engine, "the network");
+    for (int rank = 0; rank < exchange.size(); ++rank) {
+      require_equal(topology.node_of(rank), labels[rank], "the node of rank ", rank);
+    }
+  };
 }
 
 std::vector<Sitting> sittings_of(Suites suite) {
@@ -40,6 +56,8 @@ std::vector<Sitting> sittings_of(Suites suite) {
       all.push_back({name, &test, needs.ranks});
       continue;
     }
+    // Each further process takes NCCL longer to set up.
+    if (suite == kCudaNodes && needs.nodes.empty() && needs.ranks > kRanksOnNodes) continue;
     const int ranks = needs.nodes.empty() ? std::max(needs.ranks, kRanksOnNodes) : needs.ranks;
     for (const Nodes nodes : needs.nodes.empty() ? nodes_for(name, suite) : needs.nodes) {
       all.push_back({text(name, '_', describe(nodes, ranks)), &test, ranks, nodes});
