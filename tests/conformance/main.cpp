@@ -1,3 +1,4 @@
+#include <dlfcn.h>
 #include <gtest/gtest.h>
 
 #include <cstdlib>
@@ -57,6 +58,7 @@ class CaseTest : public testing::Test {
     const bool on_gpu = suite_.device == DeviceKind::kCuda;
     if (on_gpu && !built_with_cuda()) GTEST_SKIP() << "built without CUDA";
     if (on_gpu && cuda_device_count() == 0) GTEST_SKIP() << "no GPU";
+    if (suite_.bit == kCudaNodes && dlopen("libnccl.so.2", RTLD_LAZY) == nullptr) GTEST_SKIP() << dlerror();
     if ((shared_.timed_out & suite_.bit) != 0) GTEST_SKIP() << "an earlier test of this suite timed out";
     if (test.needs.free_gib > 0 && make_queue({suite_.device, 0})->free_bytes() < test.needs.free_gib << 30) {
       GTEST_SKIP() << "needs " << test.needs.free_gib << " GiB of free memory";

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <thread>
+
 #include "case.hpp"
 
 namespace moeferry::verify {
@@ -68,24 +70,25 @@ CONFORMANCE_CASE(NodesThatGetNoTokens, .ranks = 4, .suites = kNodes, .nodes = kT
   run_scenarios(rank, all);
 }
 
-// The input is destroyed and the result read before finish(), so the start must have waited for every peer.
-CONFORMANCE_CASE(SplitStartDoesAllTheWork, .suites = kNodes) {
-  rank.with_exchange({.num_experts = 8, .hidden = 64, .top_k = 2, .max_tokens = 17, .split_tokens = 17},
-                     [&](Exchange& exchange) {
-                       RoundTrip trip(rank, exchange,
-                                      {.tokens = {17, 9}, .hidden = 64, .host_wait = false, .split = true});
-                       const auto destroy = [&](const Matrix& input) {
-                         rank.queue().fill(input.data, 0xff, input.rows * input.cols * size_of(input.dtype));
-                       };
-                       trip.dispatch();
-                       destroy(trip.dispatch_args().x);
-                       trip.check_dispatch();
-                       trip.finish();
-                       trip.combine();
-                       destroy(trip.combine_args().x);
-                       trip.check_combine();
-                       trip.finish();
-                     });
+// The input is free once the start has run, and the next call finishes it. It needs no `split_tokens`.
+CONFORMANCE_CASE(SplitStartWaitsForThePeers, .suites = kNodes) {
+  constexpr std::chrono::milliseconds kLateness{50};
+  rank.with_exchange({.num_experts = 8, .hidden = 64, .top_k = 2, .max_tokens = 17}, [&](Exchange& exchange) {
+    RoundTrip trip(rank, exchange, {.tokens = {17, 9}, .hidden = 64, .host_wait = false, .split = true});
+    const auto start_with_rank_1_late = [&](const std::function<Matrix()>& start) {
+      const auto began = std::chrono::steady_clock::now();
+      rank.meet();
+      if (rank.index() == 1) std::this_thread::sleep_for(kLateness);
+      const Matrix input = start();
+      rank.queue().fill(input.data, 0xff, input.rows * input.cols * size_of(input.dtype));
+      rank.queue().synchronize();
+      require(std::chrono::steady_clock::now() - began >= kLateness, "the start ended before rank 1 called");
+    };
+    start_with_rank_1_late([&] { return trip.dispatch(), trip.dispatch_args().x; });
+    start_with_rank_1_late([&] { return trip.combine(), trip.combine_args().x; });
+    trip.finish();
+    both_checks(trip);
+  });
 }
 
 CONFORMANCE_CASE(TwoExchangesShareANetwork, .suites = kNodes) {

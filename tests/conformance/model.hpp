@@ -1,0 +1,125 @@
+#pragma once
+
+// The formulas of "Memory and traffic" in docs/nodes.md. They use none of the library's code but Topology.
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+
+#include "moeferry/exchange.hpp"
+
+namespace moeferry::verify::model {
+
+inline constexpr std::int64_t kMiB = 1 << 20;
+inline constexpr std::int64_t kParcelHead = 16;
+
+// The rounds of a call whose parcels hold only the rows that are due. Later ones have room for every token.
+inline constexpr std::int64_t kExactIfBlind = 0;
+inline constexpr std::int64_t kExactIfHostWaits = 256;
+inline constexpr std::int64_t kExactOverGin = std::numeric_limits<std::int64_t>::max();
+
+constexpr std::int64_t up(std::int64_t value, std::int64_t step) { return (value + step - 1) / step * step; }
+constexpr std::int64_t label(int top_k) { return 16 * (top_k + std::int64_t{1}); }
+constexpr std::int64_t fp8_wire_row(std::int64_t hidden) { return up(hidden, 256) / 256 * 272; }
+constexpr std::int64_t arena_row(std::int64_t bytes) { return up(bytes, bytes >= 1024 ? 128 : 16); }
+
+/// What a call moves for one token on one link.
+struct Load {
+  std::int64_t row;          ///< With its scales, label and padding.
+  int most_rows = 1;         ///< top_k with the reduction at home.
+  std::int64_t landing = 0;  ///< Bytes that a carrier gathers from its node.
+};
+
+class Model {
+ public:
+  Model(Options options, Topology topology) : options_(std::move(options)), topology_(std::move(topology)) {
+    std::int64_t smallest = topology_.ranks();
+    for (int node = 0; node < topology_.nodes(); ++node) {
+      smallest = std::min(smallest, size_of_node(node));
+      largest_node_ = std::max(largest_node_, size_of_node(node));
+    }
+    for (int node = 0; node < topology_.nodes(); ++node)
+      boxes_ += up(size_of_node(node), smallest) / smallest;
+    options_.arena_bytes > 0 ? divide_arena_bytes() : size_for_shape();
+  }
+
+  std::int64_t greeting() const {
+    return up(4 * (std::int64_t{296} + topology_.ranks() + std::max(1024, options_.num_experts)), 16);
+  }
+
+  /// Of one rank, without zero-copy slots.
+  std::int64_t memory() const {
+    const std::int64_t ranks = topology_.ranks();
+    const std::int64_t control = ranks * (133'648 + 16 * ranks);
+    return up(control + boxes_ * (2 * greeting() + 4 * parcel_ + landing_), 2 * kMiB);
+  }
+
+  static Load repeat(std::int64_t row, std::int64_t scales) { return {up(row, 16) + up(scales, 16)}; }
+  static Load dispatch(std::int64_t row, std::int64_t scales, int top_k) {
+    return {repeat(row, scales).row + label(top_k)};
+  }
+  /// `wire` is `row` unless it goes as FP8. With `by_slot`, ranks do not add up their own rows.
+  Load combine(std::int64_t row, std::int64_t wire, int top_k, bool at_home = false,
+               bool by_slot = false) const {
+    return {up(wire, 16), at_home ? top_k : 1,
+            arena_row(row) * (by_slot ? top_k : std::min<std::int64_t>(top_k, largest_node_))};
+  }
+
+  std::int64_t round_tokens(const Load& load) const {
+    const std::int64_t fit =
+        std::min(std::max<std::int64_t>(round_bytes() / load.row, 1), parcel_ / (load.row * load.most_rows));
+    return load.landing == 0 ? fit : std::min(fit, landing_ / load.landing);
+  }
+  /// `tokens` are those of the rank that has the most.
+  std::int64_t rounds(const Load& load, std::int64_t tokens) const {
+    return up(std::max<std::int64_t>(tokens, 1), round_tokens(load)) / round_tokens(load);
+  }
+  /// All parcels of one link in one call.
+  template <typename Rows>
+  Rows parcels(const Load& load, std::int64_t tokens, Rows rows) const {
+    return kParcelHead * rounds(load, tokens) + rows * load.row;
+  }
+
+  /// The chance that a token with `top_k` distinct, uniformly drawn experts has one on a given node of equal
+  /// ones.
+  double chance_of_node() const {
+    const int elsewhere = options_.num_experts - options_.num_experts / topology_.nodes();
+    double none = 1;
+    for (int slot = 0; slot < options_.top_k; ++slot)
+      none *= static_cast<double>(elsewhere - slot) / (options_.num_experts - slot);
+    return 1 - none;
+  }
+
+ private:
+  std::int64_t size_of_node(int node) const { return std::ssize(topology_.ranks_of(node)); }
+  std::int64_t round_bytes() const { return options_.device.kind == DeviceKind::kCuda ? 8 * kMiB : 2 * kMiB; }
+
+  void divide_arena_bytes() {
+    const std::int64_t least = std::min(options_.arena_bytes, kMiB);
+    parcel_ = std::max(options_.arena_bytes / (8 * boxes_), least + label(std::max(options_.top_k, 64)));
+    landing_ = std::max(options_.arena_bytes / (2 * boxes_), least);
+  }
+
+  // For rows of at least 256 channels, whose longest form is the plain one.
+  void size_for_shape() {
+    const std::int64_t top_k = options_.top_k;
+    const std::int64_t row = arena_row(options_.hidden * std::max(2, size_of(options_.dtype)));
+    const std::int64_t tokens = std::max(options_.max_tokens, options_.split_tokens);
+    const std::int64_t round = std::min(tokens, round_bytes() / row);
+    const std::int64_t decode = std::max(std::min<std::int64_t>(tokens, 128) * top_k * row, kMiB);
+    const auto within = [&](std::int64_t wanted, std::int64_t most) {
+      return std::max({std::min(std::max(wanted, decode), most), top_k * row, row + label(options_.top_k)});
+    };
+    parcel_ = within(round * (row + label(options_.top_k)), 64 * kMiB / boxes_);
+    landing_ = within(round * std::min(top_k, largest_node_) * row, 256 * kMiB / boxes_);
+  }
+
+  Options options_;
+  Topology topology_;
+  std::int64_t largest_node_ = 0;
+  std::int64_t boxes_ = 0;
+  std::int64_t parcel_ = 0;
+  std::int64_t landing_ = 0;
+};
+
+}  // namespace moeferry::verify::model
