@@ -36,10 +36,22 @@ foreach(entry IN LISTS package_entries)
   file(CREATE_LINK ${target} ${package_dir}/${name} SYMBOLIC)
 endforeach()
 
+# For `torchrun -m moeferry`. It is a module of its own, so that importing the library loads no benchmark.
+if(TARGET moeferry_cli)
+  nanobind_add_module(moeferry_python_commands NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN moeferry
+    ../src/cli/python_module.cpp)
+  set_target_properties(moeferry_python_commands PROPERTIES
+    OUTPUT_NAME _commands LIBRARY_OUTPUT_DIRECTORY ${package_dir})
+  target_link_libraries(moeferry_python_commands PRIVATE moeferry_exchange_commands)
+  target_link_options(moeferry_python_commands PRIVATE LINKER:--exclude-libs,ALL)
+  moeferry_warnings(moeferry_python_commands)
+endif()
+
 if(SKBUILD)
   install(TARGETS moeferry_python LIBRARY DESTINATION moeferry COMPONENT wheel)
   if(TARGET moeferry_cli)
-    add_dependencies(moeferry_python moeferry_cli)
+    add_dependencies(moeferry_python moeferry_cli moeferry_python_commands)
+    install(TARGETS moeferry_python_commands LIBRARY DESTINATION moeferry COMPONENT wheel)
     install(PROGRAMS $<TARGET_FILE:moeferry_cli> DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT wheel)
   endif()
 endif()

@@ -5,17 +5,15 @@
 #include <string>
 #include <vector>
 
-#include "bench/row.hpp"
+#include "bench/ranks.hpp"
 
 namespace moeferry::bench {
 
 /// Every combination of the lists is measured. A 0 or an empty list takes the preset's or the device's
 /// default.
 struct Settings {
-  std::string device = "auto";
   std::string preset = "deepseek-v3";
   std::string routing_file;
-  int ranks = 0;
   int experts = 0;
   int top_k = 0;
   std::vector<std::int64_t> hidden;
@@ -36,6 +34,6 @@ std::vector<std::string> preset_names();
 using Progress = std::function<void(std::size_t done, std::size_t total, const Row& next)>;
 
 /// Throws InvalidArgument before it measures anything. A measurement that fails is a row with a `failure`.
-Report run_benchmark(Settings settings, const Progress& progress);
+Report run_benchmark(Ranks& ranks, Settings settings, const Progress& progress);
 
 }  // namespace moeferry::bench

@@ -44,7 +44,6 @@ struct FloorPeers {
     std::byte* rows[kFloorMaxRanks];
     FloorFlags* flags[kFloorMaxRanks];
   };
-  bool bulk_copies = true;
   Addresses dispatch{};
   Addresses combine{};
 };
@@ -54,7 +53,7 @@ void floor_combine_cpu(const FloorCall& call);
 
 /// Lets the current GPU reach the first `devices`, and loads the kernels. Returns their shared memory.
 int prepare_floor_cuda(int devices);
-/// All ranks pass the same `blocks`. With no shared memory, rows move as vectors and not by bulk copies.
+/// All ranks pass the same `blocks`.
 void floor_dispatch_cuda(const FloorCall& call, int blocks, int shared_bytes, Stream stream);
 void floor_combine_cuda(const FloorCall& call, int blocks, int shared_bytes, Stream stream);
 /// Keeps a stream busy, with one thread.

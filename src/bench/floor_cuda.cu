@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <type_traits>
 
 #include "bench/floor_movers.cuh"
 #include "verify/cuda_check.hpp"
@@ -31,13 +30,12 @@ __device__ void await_peers(const FloorCall& call, std::uint32_t signals) {
 }
 
 // The arguments that are read first share a cache line.
-template <bool kBulk>
 __global__ void __launch_bounds__(kWarps* kLanes, 1)
     floor_dispatch(const __grid_constant__ Cut cut, const __grid_constant__ FloorCall call) {
   std::uint32_t& counter = call.own_flags->calls[blockIdx.x];
   const std::uint32_t calls = counter + 1;
   Pieces pieces(call, cut);
-  std::conditional_t<kBulk, BulkMover, VectorMover> mover(cut);
+  Mover mover(cut);
   while (pieces.advance()) mover.push(pieces);
   mover.after_pushing();
   __syncthreads();
@@ -47,14 +45,13 @@ __global__ void __launch_bounds__(kWarps* kLanes, 1)
   if (threadIdx.x == 0) counter = calls;
 }
 
-template <bool kBulk>
 __global__ void __launch_bounds__(kWarps* kLanes, 1)
     floor_combine(const __grid_constant__ Cut cut, const __grid_constant__ FloorCall call) {
   if (blockIdx.x == 0) signal_peers(call);
   std::uint32_t& counter = call.own_flags->calls[blockIdx.x];
   const std::uint32_t calls = counter + 1;
   Pieces pieces(call, cut);
-  std::conditional_t<kBulk, BulkMover, VectorMover> mover(cut);
+  Mover mover(cut);
   bool more = pieces.advance();
   await_peers(call, calls);
   __syncthreads();
@@ -92,7 +89,7 @@ int prepare_floor_cuda(int devices) {
   check_cuda(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, self),
              "reading the shared memory limit");
   const int shared_bytes = kWarps * std::min(kLargestSlot, (limit - 1024) / kWarps / kLine * kLine);
-  for (const auto kernel : {floor_dispatch<true>, floor_combine<true>}) {
+  for (const auto kernel : {floor_dispatch, floor_combine}) {
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
                "cudaFuncSetAttribute");
   }
@@ -100,18 +97,14 @@ int prepare_floor_cuda(int devices) {
 }
 
 void floor_dispatch_cuda(const FloorCall& call, int blocks, int shared_bytes, Stream stream) {
-  const bool bulk = shared_bytes > 0;
-  const auto kernel = bulk ? floor_dispatch<true> : floor_dispatch<false>;
-  kernel<<<blocks, kWarps * kLanes, shared_bytes, static_cast<cudaStream_t>(stream)>>>(
-      cut_rows(call, blocks, shared_bytes, bulk ? shared_bytes / kWarps : VectorMover::kStepBytes), call);
+  floor_dispatch<<<blocks, kWarps * kLanes, shared_bytes, static_cast<cudaStream_t>(stream)>>>(
+      cut_rows(call, blocks, shared_bytes, shared_bytes / kWarps), call);
   check_cuda(cudaGetLastError(), "launching the floor's dispatch");
 }
 
 void floor_combine_cuda(const FloorCall& call, int blocks, int shared_bytes, Stream stream) {
-  const bool bulk = shared_bytes > 0;
-  const auto kernel = bulk ? floor_combine<true> : floor_combine<false>;
-  kernel<<<blocks, kWarps * kLanes, shared_bytes, static_cast<cudaStream_t>(stream)>>>(
-      cut_rows(call, blocks, shared_bytes, bulk ? kCombinePiece : VectorMover::kStepBytes), call);
+  floor_combine<<<blocks, kWarps * kLanes, shared_bytes, static_cast<cudaStream_t>(stream)>>>(
+      cut_rows(call, blocks, shared_bytes, kCombinePiece), call);
   check_cuda(cudaGetLastError(), "launching the floor's combine");
 }
 

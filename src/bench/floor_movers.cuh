@@ -1,7 +1,7 @@
 #pragma once
 
 // Each warp works alone on pieces of rows: by bulk copies through its own slot of shared memory (SM90 and
-// later), or with 16-byte vectors in registers.
+// later), or on older GPUs with 16-byte vectors in registers.
 
 #include <cuda_bf16.h>
 
@@ -60,11 +60,6 @@ class Pieces {
   std::byte* next_;
 };
 
-__device__ inline std::byte* from_lane(std::byte* pointer, int lane) {
-  return reinterpret_cast<std::byte*>(
-      __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(pointer), lane));
-}
-
 struct Sum {
   float2 pairs[4] = {};
 
@@ -89,9 +84,9 @@ struct Sum {
 
 #if MOEFERRY_FLOOR_BULK
 
-class BulkMover {
+class Mover {
  public:
-  __device__ explicit BulkMover(const Cut& cut) : slot_bytes_(cut.slot_bytes) {
+  __device__ explicit Mover(const Cut& cut) : slot_bytes_(cut.slot_bytes) {
     extern __shared__ __align__(kLine) std::byte slots[];
     __shared__ std::uint64_t barriers[kWarps];
     slot_ = slots + threadIdx.x / kLanes * cut.slot_bytes;
@@ -147,14 +142,16 @@ class BulkMover {
   std::uint32_t phase_ = 0;
 };
 
-#endif
+#else
 
-class VectorMover {
+__device__ inline std::byte* from_lane(std::byte* pointer, int lane) {
+  return reinterpret_cast<std::byte*>(
+      __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(pointer), lane));
+}
+
+class Mover {
  public:
-  static constexpr int kUnroll = 2;
-  static constexpr int kStepBytes = kUnroll * kLanes * kVector;
-
-  __device__ explicit VectorMover(const Cut&) {}
+  __device__ explicit Mover(const Cut&) {}
 
   __device__ void push(const Pieces& piece) {
     for_each_step(piece, [&](int at, int count) {
@@ -199,6 +196,9 @@ class VectorMover {
   __device__ static void before_pulling() {}
 
  private:
+  static constexpr int kUnroll = 2;
+  static constexpr int kStepBytes = kUnroll * kLanes * kVector;
+
   template <typename Step>
   __device__ static void for_each_step(const Pieces& piece, Step step) {
     const int count = __popc(__ballot_sync(kAllLanes, piece.remote != nullptr));
@@ -215,8 +215,6 @@ class VectorMover {
   }
 };
 
-#if !MOEFERRY_FLOOR_BULK
-using BulkMover = VectorMover;
 #endif
 
 }  // namespace moeferry::bench

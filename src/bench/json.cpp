@@ -2,8 +2,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "bench/row.hpp"
-#include "bench/selftest.hpp"
+#include "bench/report.hpp"
 #include "moeferry/exchange.hpp"
 #include "verify/failure.hpp"
 
@@ -23,8 +22,32 @@ Json traffic_json(const Traffic& traffic) {
   Json out;
   if (traffic.delivered == 0) return out;
   out["delivered"] = traffic.delivered;
-  out["cross_rank"] = traffic.cross_rank;
+  out["scale_up"] = traffic.scale_up;
+  out["scale_out"] = traffic.scale_out;
   out["busiest_link"] = traffic.busiest_link;
+  out["network"] = traffic.network;
+  return out;
+}
+
+Json rates_json(const Row& row, const Traffic& traffic, double microseconds) {
+  Json out;
+  if (traffic.delivered == 0 || microseconds <= 0) return out;
+  out["scale_up"] = row.rate(traffic.scale_up, microseconds);
+  out["scale_out"] = row.rate(traffic.scale_out, microseconds);
+  return out;
+}
+
+Json topology_json(const Setting& setting) {
+  const Topology& topology = setting.topology;
+  Json out;
+  if (topology.nodes() == 0) return out;
+  for (int node = 0; node < topology.nodes(); ++node) {
+    Json& entry = out["nodes"].emplace_back();
+    entry["name"] = setting.node_names[topology.ranks_of(node).front()];
+    entry["ranks"] = topology.ranks_of(node);
+  }
+  out["inside_nodes"] = name_of(Transport::kMemory);
+  out["between_nodes"] = topology.nodes() > 1 ? Json(name_of(topology.network())) : Json();
   return out;
 }
 
@@ -33,6 +56,7 @@ Json row_json(const Report& report, const Row& row) {
   out["name"] = row.name;
   out["device"] = row.shape.device;
   out["ranks"] = row.shape.ranks;
+  out["nodes"] = row.shape.nodes;
   out["experts"] = row.shape.experts;
   out["top_k"] = row.shape.top_k;
   out["hidden"] = row.shape.hidden;
@@ -51,15 +75,21 @@ Json row_json(const Report& report, const Row& row) {
   out["floor_multiple"] = if_positive(floor != nullptr ? row.total_us() / floor->total_us() : 0);
   out["dispatch_bytes"] = traffic_json(row.dispatch_bytes);
   out["combine_bytes"] = traffic_json(row.combine_bytes);
+  out["dispatch_gb_per_s"] = rates_json(row, row.dispatch_bytes, row.dispatch_us);
+  out["combine_gb_per_s"] = rates_json(row, row.combine_bytes, row.combine_us);
   out["arena_bytes"] = if_positive(row.arena_bytes);
   out["failure"] = unless_empty(row.failure);
   return out;
 }
 
-std::string finish(Json out, bool passed, const std::string& hardware) {
+std::string finish(Json out, bool passed, const Setting& setting) {
   out["verdict"] = passed ? "ok" : "failed";
   out["version"] = version();
-  out["hardware"] = hardware;
+  out["hardware"] = setting.hardware;
+  out["device"] = setting.device == DeviceKind::kCuda ? "cuda" : "cpu";
+  out["ranks"] = setting.ranks;
+  out["launcher"] = unless_empty(setting.launcher);
+  out["topology"] = topology_json(setting);
   return out.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
@@ -110,7 +140,8 @@ Row peer_row(const PeerFields& fields) {
                fields.count("top_k"),
                fields.count("hidden"),
                fields.count("tokens"),
-               fields.has("skew") ? fields.positive("skew") : 1};
+               fields.has("skew") ? fields.positive("skew") : 1,
+               fields.has("nodes") ? fields.count("nodes") : 1};
   row.layout = fields.word("layout", {"rank", "expert"});
   row.payload = fields.word("payload", {"fp8", "bf16", "quantize"});
   row.dispatch_us = fields.positive("dispatch_us");
@@ -127,13 +158,11 @@ std::string render_json(const Report& report) {
   out["caveat"] = unless_empty(report.caveat);
   out["rows"] = Json::array();
   for (const Row& row : report.rows) out["rows"].push_back(row_json(report, row));
-  return finish(out, report.passed(), report.hardware);
+  return finish(out, report.passed(), report.setting);
 }
 
 std::string render_json(const SelftestReport& report) {
   Json out;
-  out["device"] = report.device == DeviceKind::kCuda ? "cuda" : "cpu";
-  out["ranks"] = report.ranks;
   out["checks"] = Json::array();
   for (const SelftestCheck& check : report.checks) {
     Json& entry = out["checks"].emplace_back();
@@ -142,7 +171,7 @@ std::string render_json(const SelftestReport& report) {
     entry["seconds"] = check.seconds;
     entry["failure"] = unless_empty(check.failure);
   }
-  return finish(out, report.passed(), report.hardware);
+  return finish(out, report.passed(), report.setting);
 }
 
 std::vector<Row> read_peers(const std::string& path) {

@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "bench/row.hpp"
+#include "bench/report.hpp"
 #include "verify/rank.hpp"
 #include "verify/reference.hpp"
 
@@ -15,6 +15,9 @@ struct Timings {
   std::vector<double> combine;
   std::vector<double> alternating;
   std::int64_t arena_bytes = 0;
+  /// What one call sends to other nodes.
+  std::int64_t dispatch_network_bytes = 0;
+  std::int64_t combine_network_bytes = 0;
 };
 
 /// Times calls in the same way for the library and the floor.

@@ -7,6 +7,14 @@
 namespace moeferry::bench {
 namespace {
 
+// Makes the call, and returns what it sent to other nodes.
+std::int64_t network_bytes(Exchange& exchange, const std::function<void()>& call) {
+  const auto sent = [&] { return exchange.topology().nodes() > 1 ? exchange.stats().network_bytes : 0; };
+  const std::uint64_t before = sent();
+  call();
+  return static_cast<std::int64_t>(sent() - before);
+}
+
 // The calls of one rank, on buffers that are made beforehand, as a framework's caching allocator would have
 // them.
 class Layer {
@@ -56,7 +64,8 @@ class Layer {
 
   Timings measure(Exchange& exchange, const Stopwatch& stopwatch) {
     Timings timings{.arena_bytes = exchange.arena_bytes()};
-    dispatch(exchange);  // Makes the small outputs, which must not happen during a capture.
+    // This call also makes the small outputs, which must not happen during a capture.
+    timings.dispatch_network_bytes = network_bytes(exchange, [&] { dispatch(exchange); });
     for (const auto& [output, buffer] : outputs_)
       queue_.fill(buffer.memory.get(), verify::kPoison, buffer.bytes);
     timings.dispatch = stopwatch.time(rank_, [&] { dispatch(exchange); });
@@ -69,6 +78,7 @@ class Layer {
     timings.combine = stopwatch.time(rank_, [&] { combine(exchange, rows); });
     exchange.check();
     samples_.check_combined(out_);
+    timings.combine_network_bytes = network_bytes(exchange, [&] { combine(exchange, rows); });
 
     timings.alternating = stopwatch.time(rank_, [&] {
       dispatch(exchange);

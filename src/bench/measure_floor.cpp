@@ -26,14 +26,8 @@ std::vector<Stop> make_plan(const verify::Reference& reference, int rank, int ra
         static_cast<int>(std::ranges::lower_bound(tokens, rank, {}, &verify::Token::rank) - tokens.begin()));
   }
   std::vector<Stop> plan(scenario.tokens_of(rank) * stops_per_token, Stop{-1, 0});
-  std::vector<int> hosts;
   for (std::int64_t token = 0; token < scenario.tokens_of(rank); ++token) {
-    hosts.clear();
-    for (int slot = 0; slot < scenario.top_k; ++slot) {
-      const int host = reference.destination({rank, token}, slot);
-      std::erase(hosts, host);
-      if (host >= 0) hosts.push_back(host);
-    }
+    const std::vector<int> hosts = reference.destinations({rank, token});
     for (std::size_t i = 0; i < hosts.size(); ++i)
       plan[token * stops_per_token + i] = {hosts[i], next_row[hosts[i]]++};
   }
@@ -55,7 +49,6 @@ class Floor {
 #if MOEFERRY_WITH_CUDA
       if (rank.on_gpu()) shared_bytes_ = prepare_floor_cuda(std::min(rank.size(), cuda_device_count()));
 #endif
-      if (!peers.bulk_copies) shared_bytes_ = 0;
       dispatch_ =
           set_up(scenario_.hidden * size_of(scenario_.dtype) + 4 * scenario_.scale_columns, peers.dispatch);
       combine_ = set_up(2 * scenario_.hidden, peers.combine);

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <map>
 
-#include "bench/row.hpp"
+#include "bench/report.hpp"
 
 namespace moeferry::bench {
 namespace {
@@ -54,10 +54,10 @@ Curves curves_of(const Report& report) {
     Shape first = report.rows.front().shape;
     first.tokens = row.shape.tokens;
     const Shape& s = row.shape;
-    const std::string shape = s == first
-                                  ? ""
-                                  : fmt::format(" ({} x{}, top-{} of {}, hidden {}, skew {:g})", s.device,
-                                                s.ranks, s.top_k, s.experts, s.hidden, s.skew);
+    const std::string shape =
+        s == first ? ""
+                   : fmt::format(" ({} x{}, nodes {}, top-{} of {}, hidden {}, skew {:g})", s.device, s.ranks,
+                                 s.nodes, s.top_k, s.experts, s.hidden, s.skew);
     curves[label(series) + shape][s.tokens] = row.total_us();
   }
   return curves;

@@ -2,7 +2,6 @@
 
 #include <chrono>
 
-#include "bench/machine.hpp"
 #include "verify/launch.hpp"
 #include "verify/round_trip.hpp"
 
@@ -65,30 +64,39 @@ void replays(Rank& rank) {
 struct Check {
   const char* name;
   void (*body)(Rank&);
-  bool as_processes;
+  /// Where the ranks are threads, it runs again with processes, which share their memory in another way.
+  bool again_as_processes;
 };
 
-constexpr Check kChecks[] = {{"layouts", every_layout, false},        {"random-shapes", random_shapes, false},
-                             {"large-batches", large_batches, false}, {"replays", replays, false},
-                             {"layouts", every_layout, true},         {"random-shapes", random_shapes, true}};
+constexpr Check kChecks[] = {{"layouts", every_layout, true},
+                             {"random-shapes", random_shapes, true},
+                             {"large-batches", large_batches, false},
+                             {"replays", replays, false}};
 
 }  // namespace
 
-SelftestReport run_selftest(const std::string& device, int ranks,
-                            const std::function<void(const SelftestCheck&)>& on_done) {
-  const Machine machine = find_machine(device);
-  if (ranks == 0) ranks = machine.gpus > 1 ? machine.gpus : 4;
-  SelftestReport report{machine.description, machine.device, ranks};
-  verify::ProcessPool pool;
-  for (const Check& check : kChecks) {
+SelftestReport run_selftest(Ranks& ranks, const std::function<void(const SelftestCheck&)>& on_done) {
+  SelftestReport report;
+  const auto check = [&](const char* name, bool as_threads, const std::function<std::string()>& run) {
+    if (!report.passed()) return;
     const auto start = std::chrono::steady_clock::now();
-    std::string failure = check.as_processes ? pool.run(check.name, ranks, machine.device, kCheckLimit)
-                                             : verify::run_on_threads(ranks, machine.device, check.body);
+    std::string failure = run();
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
     report.checks.push_back(
-        {check.name, check.as_processes ? "processes" : "threads", elapsed.count(), std::move(failure)});
+        {name, as_threads ? "threads" : "processes", elapsed.count(), std::move(failure)});
     on_done(report.checks.back());
-    if (!report.passed()) break;
+  };
+  check("construction", ranks.are_threads(), [&] { return ranks.find_topology(); });
+  report.setting = ranks.setting();
+  for (const Check& next : kChecks) {
+    check(next.name, ranks.are_threads(),
+          [&] { return ranks.run([&](Rank& rank) { return next.body(rank), Ranks::Numbers{}; }).failure; });
+  }
+  verify::ProcessPool pool;
+  for (const Check& next : kChecks) {
+    if (!ranks.are_threads() || !next.again_as_processes) continue;
+    check(next.name, false,
+          [&] { return pool.run(next.name, ranks.size(), report.setting.device, kCheckLimit); });
   }
   return report;
 }

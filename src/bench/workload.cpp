@@ -69,27 +69,38 @@ verify::Scenario scenario_for(const Row& row, const RoutingTable& routing) {
   return s;
 }
 
-void count_traffic(Row& row, const verify::Reference& reference) {
+void count_traffic(Row& row, const verify::Reference& reference, const Topology& topology) {
+  const verify::Scenario& scenario = reference.scenario();
   Traffic rows;
-  std::vector<std::int64_t> leaving(row.shape.ranks);
-  for (int rank = 0; rank < row.shape.ranks; ++rank) {
-    std::int64_t entering = 0;
-    for (const verify::Token& token : reference.arrivals(rank).tokens) {
-      ++rows.delivered;
-      if (token.rank == rank) continue;
-      ++entering;
-      ++leaving[token.rank];
+  std::vector<std::int64_t> entering(topology.ranks());
+  std::vector<std::int64_t> leaving(topology.ranks());
+  for (int source = 0; source < topology.ranks(); ++source) {
+    for (verify::Token token{source, 0}; token.index < scenario.tokens_of(source); ++token.index) {
+      std::vector<int> nodes;
+      for (const int rank : reference.destinations(token)) {
+        const int node = topology.node_of(rank);
+        const int carrier = topology.carrier(source, node);
+        ++rows.delivered;
+        if (node != topology.node_of(source) && std::ranges::count(nodes, node) == 0) nodes.push_back(node);
+        if (rank == carrier) continue;
+        ++rows.scale_up;
+        ++entering[rank];
+        ++leaving[carrier];
+      }
+      rows.scale_out += std::ssize(nodes);
     }
-    rows.cross_rank += entering;
-    rows.busiest_link = std::max(rows.busiest_link, entering);
   }
-  rows.busiest_link = std::max(rows.busiest_link, std::ranges::max(leaving));
-  const auto in_bytes = [&](std::int64_t size) {
-    return Traffic{rows.delivered * size, rows.cross_rank * size, rows.busiest_link * size};
+  rows.busiest_link = std::max(std::ranges::max(entering), std::ranges::max(leaving));
+  const auto in_bytes = [&](std::int64_t inside, std::int64_t between) {
+    return Traffic{rows.delivered * inside, rows.scale_up * inside, rows.scale_out * between,
+                   rows.busiest_link * inside};
   };
   const std::int64_t hidden = row.shape.hidden;
-  row.dispatch_bytes = in_bytes(row.wire() == "fp8" ? fp8_dispatch_bytes(hidden) : 2 * hidden);
-  row.combine_bytes = in_bytes(row.combine_wire == "fp8" ? fp8_combine_bytes(hidden) : 2 * hidden);
+  const std::int64_t out = row.wire() == "fp8" ? fp8_dispatch_bytes(hidden) : 2 * hidden;
+  const std::int64_t back = row.combine_wire == "fp8" ? fp8_combine_bytes(hidden) : 2 * hidden;
+  row.dispatch_bytes = in_bytes(out, out);
+  // Across nodes, only the sum of a node is encoded.
+  row.combine_bytes = in_bytes(topology.nodes() > 1 ? 2 * hidden : back, back);
 }
 
 }  // namespace moeferry::bench

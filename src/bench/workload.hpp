@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "bench/row.hpp"
+#include "bench/report.hpp"
 #include "verify/reference.hpp"
 
 namespace moeferry::bench {
@@ -28,6 +28,6 @@ RoutingTable read_routing(const std::string& path, int ranks);
 verify::Scenario scenario_for(const Row& row, const RoutingTable& routing);
 
 /// Fills in the bytes that `row`'s calls move.
-void count_traffic(Row& row, const verify::Reference& reference);
+void count_traffic(Row& row, const verify::Reference& reference, const Topology& topology);
 
 }  // namespace moeferry::bench

@@ -57,9 +57,9 @@ int run_program(const std::string& name, const std::string& description, std::ve
   } catch (const CLI::Success& help_or_version) {
     program.exit(help_or_version);
   } catch (const CLI::ParseError& error) {
-    status = refuse(name, std::string(error.what()) + " (see --help)", json);
+    status = refuse(name, std::string(error.what()) + " (see --help)", json && commands.prints_json());
   } catch (const std::exception& error) {
-    status = refuse(name, error.what(), json);
+    status = refuse(name, error.what(), json && commands.prints_json());
   }
   if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
     status = refuse(name, "cannot write to standard output", false);

@@ -37,6 +37,10 @@ class Commands {
   /// Gives an existing command its action and its --json flag.
   void attach(CLI::App& command, Action action);
 
+  /// Keeps a refusal off standard output, where another process of the job prints the one JSON document.
+  void leave_json_to_another_process() { prints_json_ = false; }
+  bool prints_json() const { return prints_json_; }
+
   /// Runs the innermost command that was named on the command line.
   ExitStatus run(const CLI::App& parsed) const;
 
@@ -44,6 +48,7 @@ class Commands {
   std::map<const CLI::App*, Action> actions_;
   std::vector<std::string> verbatim_;
   bool json_ = false;
+  bool prints_json_ = true;
 };
 
 using DefineCommands = std::function<void(CLI::App& program, Commands& commands)>;

@@ -4,11 +4,8 @@
 int main(int argc, char** argv) {
   using namespace moeferry::cli;
   if (moeferry::bench::serve_selftest(argc, argv)) return 0;
-  return run_program("moeferry", "Mixture-of-Experts dispatch and combine", {argv + 1, argv + argc},
-                     [](CLI::App& program, Commands& commands) {
-                       add_selftest_command(program, commands);
-                       add_bench_command(program, commands);
-                       add_doctor_command(program, commands);
-                       add_overlay_command(program, commands);
-                     });
+  return run_exchange_program({argv + 1, argv + argc}, [](CLI::App& program, Commands& commands) {
+    add_doctor_command(program, commands);
+    add_overlay_command(program, commands);
+  });
 }

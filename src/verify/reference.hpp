@@ -44,6 +44,8 @@ class Reference {
   int expert(Token token, int slot) const { return ids_[token.rank][token.index * scenario_.top_k + slot]; }
   /// -1 for an empty slot.
   int destination(Token token, int slot) const;
+  /// The ranks that hold the token's experts, ordered by the highest slot of each.
+  std::vector<int> destinations(Token token) const;
   /// NaN for an empty slot, whose weight must never be used.
   float weight(Token token, int slot) const;
   float new_weight(Token token, int slot) const;
@@ -68,8 +70,6 @@ class Reference {
   CombinedRow combined(Token token) const;
 
  private:
-  /// The ranks that hold the token's experts, ordered by the highest slot of each.
-  std::vector<int> destinations(Token token) const;
   void add_node_values(CombinedRow& sum, Token token) const;
   void add_rank_value(CombinedRow& sum, Token token, int rank) const;
   void add_slot(CombinedRow& sum, Token token, int slot) const;
