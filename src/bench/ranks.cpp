@@ -42,7 +42,6 @@ std::string identity_of([[maybe_unused]] Device device) {
 }
 
 int count_gpus(const std::string& device) {
-  verify::prepare_cuda_environment();
   const int gpus = device == "cpu" ? 0 : cuda_device_count();
   if (device == "cuda" && gpus == 0) {
     throw InvalidArgument(built_with_cuda() ? "--device cuda: no GPU or no CUDA driver was found"
@@ -56,6 +55,7 @@ int count_gpus(const std::string& device) {
 Ranks::Ranks(const RankOptions& options, Job* job, Defaults defaults) : job_(job) {
   // The selftest's own processes inherit it.
   if (!options.transport.empty()) setenv("MOEFERRY_TRANSPORT", options.transport.c_str(), 1);
+  if (are_threads()) verify::prepare_cuda_environment();
   int gpus = 0;
   together([&] {
     if (job != nullptr && options.ranks != 0 && options.ranks != job->launcher().size) {

@@ -9,10 +9,15 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 @pytest.fixture(scope="session")
-def moeferry():
+def binary():
+    path = Path(os.environ.get("MOEFERRY_BIN", ROOT / "build/dev/bin/moeferry"))
+    assert path.is_file(), f"{path} is not built; MOEFERRY_BIN names another"
+    return path
+
+
+@pytest.fixture(scope="session")
+def moeferry(binary):
     """Runs the command, and checks its exit status."""
-    binary = Path(os.environ.get("MOEFERRY_BIN", ROOT / "build/dev/bin/moeferry"))
-    assert binary.is_file(), f"{binary} is not built; MOEFERRY_BIN names another"
 
     def run(*arguments, status=0, env=None):
         command = [binary, *map(str, arguments)]

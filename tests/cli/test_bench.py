@@ -80,8 +80,9 @@ def test_counts_the_bytes_of_recorded_routing(bench, tmp_path, ids):
     report = bench("--routing", tmp_path / "ids.npy", "--hidden", 200, "--payload", "fp8", *ONE_MODE)
     for row in report["rows"]:
         assert (row["experts"], row["top_k"], row["tokens"]) == (8, 2, 3)
-        assert row["dispatch_bytes"] == {"delivered": 5 * 208, "cross_rank": 3 * 208, "busiest_link": 2 * 208}
-        assert row["combine_bytes"] == {"delivered": 5 * 400, "cross_rank": 3 * 400, "busiest_link": 2 * 400}
+        rows = {"delivered": 5, "scale_up": 3, "scale_out": 0, "busiest_link": 2, "network": 0}
+        assert row["dispatch_bytes"] == {name: count * 208 for name, count in rows.items()}
+        assert row["combine_bytes"] == {name: count * 400 for name, count in rows.items()}
 
 
 def test_recorded_routing_may_leave_ranks_idle(bench, tmp_path):

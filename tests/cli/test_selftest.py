@@ -5,7 +5,8 @@ def test_passes_with_ranks_as_threads_and_as_processes(moeferry):
     report = json.loads(moeferry("selftest", "--device", "cpu", "--ranks", 2, "--json").stdout)
     assert (report["verdict"], report["device"], report["ranks"]) == ("ok", "cpu", 2)
     assert {check["ranks_are"] for check in report["checks"]} == {"threads", "processes"}
-    assert [check["failure"] for check in report["checks"]] == [None] * 6
+    assert [check["failure"] for check in report["checks"]] == [None] * 7
+    assert [node["ranks"] for node in report["topology"]["nodes"]] == [[0, 1]]
 
 
 def test_a_failure_names_its_cause_and_gives_status_1(moeferry):
