@@ -190,7 +190,7 @@ def test_mpirun_bench_counts_scale_up_and_scale_out_apart(binary, tmp_path):
     ids = [
         [[4, 5, 6]],  # Once over the network, to rank 2, which passes it to rank 3.
         [[0, 2, 4]],  # To rank 0 and to itself. Over the network to rank 3, which only passes it to rank 2.
-        [[4, 5, -1]],  # Stays.
+        [[4, 5, 7]],  # To itself and to rank 3.
         [[2, 3, -1]],  # Over the network, straight to rank 1.
     ]
     np.save(tmp_path / "ids.npy", np.array(ids))
@@ -218,10 +218,10 @@ def test_mpirun_bench_counts_scale_up_and_scale_out_apart(binary, tmp_path):
         for call, size in (("dispatch", 208), ("combine", 400)):
             moved = row[f"{call}_bytes"]
             counts = [moved[name] / size for name in ("delivered", "scale_up", "scale_out", "busiest_link")]
-            assert counts == [7, 3, 3, 1]
+            assert counts == [8, 4, 3, 2]
             assert moved["network"] > moved["scale_out"]
-            rate = pytest.approx(3 * size / 4 / row[f"{call}_us"] / 1000)
-            assert row[f"{call}_gb_per_s"] == {"scale_up": rate, "scale_out": rate}
+            rate = size / report["ranks"] / row[f"{call}_us"] / 1000
+            assert row[f"{call}_gb_per_s"] == pytest.approx({"scale_up": 4 * rate, "scale_out": 3 * rate})
     assert output.count("up GB/s  out GB/s") == 2
     assert ElementTree.parse(tmp_path / "out.html").findtext(".//pre") == output
 
