@@ -90,6 +90,7 @@ Ticket Crossing::move_rows(const Handle& handle, KeptMemory keep_alive) {
       describe_leg(Leg::Kind::kMove, round);
       Turns& turns = state_.turns;
       turns.unfinished.push_back({++turns.last_ticket, call_, workers_, std::move(keep_alive), leg_});
+      state_.lifecycle->set_parked(true);
       return turns.last_ticket;
     }
     hop_.finish(round & 1, turn_.stream());

@@ -117,10 +117,7 @@ void Lifecycle::catch_up() {
   // The fault goes first, so that no wait blames a rank that only left because of it.
   if (mesh_->fault()) record(*mesh_->fault());
   if (const std::optional<Error> error = fault_ ? std::nullopt : fatal_error(*backend_)) record(*error);
-  if (referee_ && !fault_) {
-    const auto verdict = referee_->judge(*mesh_, Standing::of(*backend_), backend_->hop->failure());
-    if (verdict) record(*verdict);
-  }
+  if (referee_ && !fault_) consult_referee();
   if (referee_ && !fault_) keep_restarting();
 
   for (int rank = 0; rank < mesh_->size(); ++rank) {
@@ -134,9 +131,22 @@ void Lifecycle::catch_up() {
   if (grace_->passed()) record(death_of(lost));
 }
 
+Standing Lifecycle::standing() {
+  // On a GPU the start may itself still be waiting. A device that has failed is for the caller to report.
+  bool parked = false;
+  if (parked_) error_of([&] { parked = backend_->idle(); });
+  return Standing::of(*backend_, parked);
+}
+
+void Lifecycle::consult_referee() {
+  const Standing mine = standing();
+  const std::optional<Error> trouble =
+      restarter_.awaits_peers(mine) ? std::nullopt : backend_->hop->failure();
+  if (const std::optional<Error> verdict = referee_->judge(*mesh_, mine, trouble)) record(*verdict);
+}
+
 void Lifecycle::keep_restarting() {
-  const auto error =
-      error_of([this] { restarter_.advance(*mesh_, *backend_->hop, Standing::of(*backend_)); });
+  const auto error = error_of([this] { restarter_.advance(*mesh_, *backend_->hop, standing()); });
   if (error) record(SystemError(text("rank ", rank_, ": ", error->what()), {rank_}));
 }
 

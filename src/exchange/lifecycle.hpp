@@ -53,6 +53,8 @@ class Lifecycle : public std::enable_shared_from_this<Lifecycle> {
   void raise_if_failed();
   /// Aborts if Options::interrupted says so.
   void poll();
+  /// Across nodes: whether the caller has started a split call and not yet asked for its finish.
+  void set_parked(bool parked) noexcept { parked_ = parked; }
 
   void attach(const void* resource, std::function<void()> finalize);
   void close();
@@ -85,7 +87,9 @@ class Lifecycle : public std::enable_shared_from_this<Lifecycle> {
   void check_not_ended() const;
   void record(const Error& error);
   void catch_up();
+  Standing standing();
   void keep_restarting();
+  void consult_referee();
   void raise_fault();
 
   void check_process() const;
@@ -102,6 +106,7 @@ class Lifecycle : public std::enable_shared_from_this<Lifecycle> {
   const Origin origin_;
   const ForkGuard fork_guard_;
   std::atomic<bool> abort_requested_{false};
+  std::atomic<bool> parked_{false};
 
   /// Never held while waiting, or while the caller's code runs.
   std::mutex mutex_;

@@ -31,7 +31,10 @@ std::optional<Error> Referee::judge(Mesh& mesh, const Standing& mine, const std:
   if (!mine.in_call() && !mine.restarting()) return std::nullopt;
   if (std::optional<Error> error = judge_departures(mesh, mine, trouble.has_value())) return error;
 
-  if (trouble && !echo_) echo_.emplace(kEchoPatience);
+  if (trouble.has_value() != echo_.has_value()) {
+    echo_ = trouble ? std::optional(Deadline(kEchoPatience)) : std::nullopt;
+    roll_call_.reset();
+  }
   const Seconds left = echo_ ? std::min(echo_->left(), deadline_.left()) : deadline_.left();
   // The roll call runs alongside the last of the wait, and so adds no delay.
   if (left > std::min(kRollCallPatience, timeout_ / 2) && !trouble) return std::nullopt;
@@ -90,7 +93,8 @@ Error Referee::blame_for_trouble(const Mesh& mesh, const Error& trouble) const {
 Error Referee::blame_for_timeout(const Mesh& mesh, const Standing& mine) const {
   const auto behind = [&](int peer) {
     const Standing theirs = Standing::of(mesh, peer);
-    return mine.restarting() ? theirs.stranded < mine.stranded : theirs.entered < mine.entered;
+    return mine.restarting() ? theirs.stranded < mine.stranded
+                             : theirs.entered < mine.entered || theirs.parked != 0;
   };
   const std::pair<std::vector<int>, const char*> suspects[] = {
       {silent(mesh), "no answer: frozen, or behind a cut link"},

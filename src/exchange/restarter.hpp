@@ -14,6 +14,8 @@ class Restarter {
  public:
   /// Throws what the hop throws.
   void advance(Mesh& mesh, Hop& hop, const Standing& mine);
+  /// Until the restart, an engine complains of parcels that do not pair up, and of peers that restart first.
+  bool awaits_peers(const Standing& mine) const { return begun_ < mine.stranded; }
 
  private:
   Word told_ = 0;

@@ -13,11 +13,15 @@
 namespace moeferry {
 
 struct Standing {
-  static Standing of(Backend& backend) {
+  static Standing of(Backend& backend, bool parked) {
     const Monitor& monitor = backend.monitor();
     // In this order, no call seems under way after its end.
-    return {load_acquire(&monitor.entered), load_acquire(&monitor.left), load_acquire(&monitor.progress),
-            load_acquire(&monitor.stranded), static_cast<Word>(backend.hop->restarts())};
+    return {load_acquire(&monitor.entered),
+            load_acquire(&monitor.left),
+            load_acquire(&monitor.progress),
+            load_acquire(&monitor.stranded),
+            static_cast<Word>(backend.hop->restarts()),
+            parked ? 1U : 0U};
   }
   /// As `peer` last told it; zeros before that.
   static Standing of(const Mesh& mesh, int peer) {
@@ -29,7 +33,7 @@ struct Standing {
   std::string status(const std::string& invitation) const { return bytes_of(*this) + invitation; }
   static std::string invitation_in(const std::string& status) { return status.substr(sizeof(Standing)); }
 
-  bool in_call() const { return left < entered; }
+  bool in_call() const { return left < entered && parked == 0; }
   bool restarting() const { return restarts < stranded; }
   bool operator==(const Standing&) const = default;
 
@@ -40,6 +44,8 @@ struct Standing {
   Word stranded;
   /// Hop::restarts().
   Word restarts;
+  /// Between the start of a split call and its finish, where the rank waits for nobody.
+  Word parked;
 };
 
 }  // namespace moeferry

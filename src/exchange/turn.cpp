@@ -123,6 +123,7 @@ void Turn::finish_through(Ticket ticket) {
     Unfinished oldest = std::move(unfinished.front());
     unfinished.pop_front();
     if (oldest.last_leg) {
+      state_.lifecycle->set_parked(false);
       backend_->hop->finish(oldest.last_leg->unpacks & 1, stream_);
       backend_->run(oldest.call, *oldest.last_leg, oldest.num_sms, stream_);
       continue;

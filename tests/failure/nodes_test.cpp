@@ -107,6 +107,30 @@ TEST_P(AcrossNodes, AnAbsentRankIsNamedAtTheDeadline) {
   });
 }
 
+TEST_P(AcrossNodes, OnlyAWaitInASplitCallCountsAgainstTheDeadline) {
+  if (GetParam().nodes != verify::Nodes::kHalves) GTEST_SKIP() << "one shape is enough";
+  run(short_timeout(), [](const Member& me, Traffic& traffic, Exchange& exchange) {
+    const auto start = [&] { traffic.dispatched = exchange.dispatch(traffic.dispatch_args(Mode::kSplit)); };
+    const auto finish = [&] {
+      exchange.finish(traffic.dispatched.ticket, traffic.queue().stream());
+      exchange.check();
+    };
+    start();
+    sleep_seconds(short_timeout() + 0.3);
+    me.meet();
+    finish();
+    traffic.combine(exchange);
+    traffic.verify(exchange);
+
+    // Rank 1 shares its node with rank 0, and needs it to finish.
+    start();
+    if (me.rank == 1) {
+      EXPECT_TRUE(fails(finish, Status::kPeerTimeout, me.all_but(1), {"not in the call"}));
+    }
+    me.meet();
+  });
+}
+
 TEST_P(AcrossNodes, AbortFromAnotherThreadWakesEveryRank) {
   run(kLongTimeout, [](const Member& me, Traffic& traffic, Exchange& exchange) {
     // Rank 1 stays away, so that the others are waiting.

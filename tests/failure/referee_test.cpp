@@ -28,6 +28,7 @@ class FakeHop : public Hop {
   }
   void restart(const std::string& invitation) override {
     EXPECT_EQ(invitation, text("invitation ", begun + 1));
+    broken = false;
     ++begun;
   }
   int restarts() const noexcept override { return connects ? begun.load() : 0; }
@@ -138,8 +139,9 @@ TEST_F(Watcher, RestartsOnceAllAreStranded) {
   EXPECT_EQ(ranks[2].hop->invited, 0);
 }
 
-TEST_F(Watcher, ARestartHasADeadline) {
+TEST_F(Watcher, ARestartHasADeadlineAndExcusesTheEngine) {
   start(0.6);
+  ranks[2].hop->broken = true;
   for (const int rank : {0, 2}) ranks[rank].set(&Monitor::stranded, 1);
   EXPECT_TRUE(is_error(ranks[2].await_fault(), Status::kPeerTimeout, {1}));
 }
