@@ -257,7 +257,8 @@ class CudaBackend final : public Backend {
 
 std::shared_ptr<Backend> make_cuda_backend(BackendSetup setup) {
   const OnDevice on_device(setup.device.index);
-  return std::make_shared<CudaBackend>(std::move(setup));
+  const int device = setup.device.index;
+  return owned_on(device, new CudaBackend(std::move(setup)));
 }
 
 }  // namespace moeferry

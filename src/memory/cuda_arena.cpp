@@ -4,7 +4,6 @@
 #include <cstring>
 #include <optional>
 
-#include "group/system.hpp"
 #include "memory/cuda_mapping.hpp"
 #include "memory/cuda_status.hpp"
 
@@ -22,17 +21,11 @@ Gpu describe(int device) {
   return {properties.uuid, granule_of(device)};
 }
 
-/// The last owner may be on any thread.
-std::shared_ptr<Mappings> make_lasting_mappings(int device, std::size_t stride, int ranks) {
-  return {new Mappings(device, stride, ranks), [device](const Mappings* mappings) {
-            // If the device cannot be selected, its memory is gone already.
-            std::optional<InContext> in_context;
-            const bool selected = !error_of([&] { in_context.emplace(device); });
-            const BesideCaptures beside_captures;
-            // Unlike cudaFree, unmapping does not wait for the kernels that still read a view.
-            if (selected) log_cuda(cudaDeviceSynchronize(), "finish its work before an arena was freed");
-            delete mappings;
-          }};
+/// Unlike cudaFree, unmapping does not wait for the kernels that still read a view.
+void unmap_when_idle(const Mappings* mappings) {
+  const BesideCaptures beside_captures;
+  log_cuda(cudaDeviceSynchronize(), "finish its work before an arena was freed");
+  delete mappings;
 }
 
 }  // namespace
@@ -58,7 +51,8 @@ Arenas map_cuda_arenas(Mesh& mesh, const Topology& topology, int device, std::in
   arenas.ranks_on_device = static_cast<int>(std::ranges::count_if(
       gpus, [&](const Gpu& gpu) { return std::memcmp(&gpu.uuid, &own_gpu.uuid, sizeof(gpu.uuid)) == 0; }));
   mesh.together([&] {
-    const std::shared_ptr<Mappings> mappings = make_lasting_mappings(device, stride, mesh.size());
+    const std::shared_ptr<Mappings> mappings =
+        owned_on(device, new Mappings(device, stride, mesh.size()), unmap_when_idle);
     arenas.mappings = mappings;
     for (const int rank : node) {
       arenas.base[rank] =

@@ -34,14 +34,17 @@ void copy_word(void* to, const void* from) {
 }
 
 /// A letter for each rank, then the obstacle.
-std::string try_peers(const Mesh& mesh, Mappings& mappings, const std::vector<UniqueFd>& pages) {
+std::string try_peers(const Mesh& mesh, Mappings& mappings, std::byte* own_page,
+                      const std::vector<UniqueFd>& pages) {
   std::string found(mesh.size(), 'n');
   found[mesh.rank()] = 'y';
   for (int peer = 0; peer < mesh.size(); ++peer) {
     if (peer == mesh.rank() || !pages[peer]) continue;
     const std::optional<Error> error = error_of([&] {
       std::uint64_t mark = 0;
-      copy_word(&mark, mappings.map(peer, Allocation(pages[peer])));
+      // By way of this GPU, since the host could read the page without any peer access.
+      copy_word(own_page + sizeof(mark), mappings.map(peer, Allocation(pages[peer])));
+      copy_word(&mark, own_page + sizeof(mark));
       if (mark != mesh.id() + peer) throw SystemError("a peer's memory can be mapped, but reads back wrong");
       found[peer] = 'y';
     });
@@ -63,11 +66,13 @@ std::vector<Reach> probe_gpus(Mesh& mesh, int device) {
   page_bytes = std::ranges::max(mesh.all_gather(page_bytes));
 
   std::optional<Mappings> mappings;
+  std::byte* own_page = nullptr;
   UniqueFd mine;
   mesh.together([&] {
     const Allocation page(device, page_bytes, false);
     const std::uint64_t mark = mesh.id() + mesh.rank();
-    copy_word(mappings.emplace(device, page_bytes, mesh.size()).map(mesh.rank(), page), &mark);
+    own_page = mappings.emplace(device, page_bytes, mesh.size()).map(mesh.rank(), page);
+    copy_word(own_page, &mark);
     mine = page.exported();
   });
   const Topology machines(mesh.machines());
@@ -75,7 +80,7 @@ std::vector<Reach> probe_gpus(Mesh& mesh, int device) {
       mesh.share(mine.get(), machines.ranks_of(machines.node_of(mesh.rank())));
 
   std::vector<Reach> all;
-  for (const std::string& found : mesh.all_gather_bytes(try_peers(mesh, *mappings, pages))) {
+  for (const std::string& found : mesh.all_gather_bytes(try_peers(mesh, *mappings, own_page, pages))) {
     if (std::ssize(found) < mesh.size()) mesh.fail_malformed(static_cast<int>(all.size()));
     Reach& reach = all.emplace_back(Reach{{}, found.substr(mesh.size())});
     for (int peer = 0; peer < mesh.size(); ++peer) reach.maps.push_back(found[peer] == 'y');

@@ -2,6 +2,9 @@
 
 #include <cuda_runtime_api.h>
 
+#include <memory>
+#include <optional>
+
 #include "core/text.hpp"
 #include "moeferry/error.hpp"
 
@@ -36,6 +39,20 @@ class OnDevice {
 
   int previous_ = -1;
 };
+
+/// Runs `dispose` with the device selected, on whichever thread lets go last. Any CUDA call on a thread that
+/// has chosen no device would otherwise make a context on GPU 0.
+template <class T, class Dispose = std::default_delete<T>>
+std::shared_ptr<T> owned_on(int device, T* object, Dispose dispose = {}) {
+  return {object, [device, dispose](T* last) {
+            std::optional<OnDevice> on_device;
+            try {
+              on_device.emplace(device);
+            } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the host's share must still be freed.
+            }
+            dispose(last);
+          }};
+}
 
 /// Lets this thread query and free while another one captures a graph.
 class BesideCaptures {

@@ -55,6 +55,8 @@ class AcrossNodes : public ::testing::TestWithParam<Cluster> {
   }
 };
 
+class SplitAcrossNodes : public AcrossNodes {};
+
 TEST_P(AcrossNodes, SurvivorsNameAKilledRankAndShrink) {
   run(kLongTimeout, [](const Member& me, Traffic& traffic, Exchange& exchange) {
     if (me.rank == 1) me.die();
@@ -107,8 +109,7 @@ TEST_P(AcrossNodes, AnAbsentRankIsNamedAtTheDeadline) {
   });
 }
 
-TEST_P(AcrossNodes, OnlyAWaitInASplitCallCountsAgainstTheDeadline) {
-  if (GetParam().nodes != verify::Nodes::kHalves) GTEST_SKIP() << "one shape is enough";
+TEST_P(SplitAcrossNodes, OnlyWaitingCountsAgainstTheDeadline) {
   run(short_timeout(), [](const Member& me, Traffic& traffic, Exchange& exchange) {
     const auto start = [&] { traffic.dispatched = exchange.dispatch(traffic.dispatch_args(Mode::kSplit)); };
     const auto finish = [&] {
@@ -196,14 +197,17 @@ TEST_P(AcrossNodes, AMismatchOrARejectionLeavesTheExchangeUsable) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(, AcrossNodes,
-                         ::testing::Values(Cluster{DeviceKind::kCpu, verify::Nodes::kHalves},
-                                           Cluster{DeviceKind::kCpu, verify::Nodes::kLastApart},
-                                           Cluster{DeviceKind::kCuda, verify::Nodes::kHalves}),
-                         [](const auto& test) {
-                           return (test.param.kind == DeviceKind::kCpu ? "Cpu" : "Gpu") +
-                                  describe(test.param.nodes, 4);
-                         });
+constexpr Cluster kCpuHalves{DeviceKind::kCpu, verify::Nodes::kHalves};
+constexpr Cluster kCpuLastApart{DeviceKind::kCpu, verify::Nodes::kLastApart};
+constexpr Cluster kGpuHalves{DeviceKind::kCuda, verify::Nodes::kHalves};
+
+std::string name_cluster(const ::testing::TestParamInfo<Cluster>& test) {
+  return (test.param.kind == DeviceKind::kCpu ? "Cpu" : "Gpu") + describe(test.param.nodes, 4);
+}
+
+INSTANTIATE_TEST_SUITE_P(, AcrossNodes, ::testing::Values(kCpuHalves, kCpuLastApart, kGpuHalves),
+                         name_cluster);
+INSTANTIATE_TEST_SUITE_P(, SplitAcrossNodes, ::testing::Values(kCpuHalves, kGpuHalves), name_cluster);
 
 TEST(Close, AcrossNodesLeavesNothingBehind) {
   run_job(4, [](const Member& me) {
