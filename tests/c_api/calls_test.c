@@ -131,8 +131,8 @@ static void check_arguments(void) {
   /* A caller that was built against a later release. */
   struct {
     moeferry_options known;
-    int64_t added;
-  } later = {make_options(), 0};
+    int64_t added[32];
+  } later = {make_options(), {0}};
   later.known.size = sizeof(later);
   int64_t bytes = 0;
   OK(moeferry_arena_bytes_for(&later.known, 1, NULL, &bytes, &error));
@@ -144,7 +144,7 @@ static void check_arguments(void) {
   moeferry_group_abort(group);
   EXPECT(moeferry_check(exchange, &error), MOEFERRY_ABORTED, "rank 0");
   moeferry_exchange_free(exchange);
-  later.added = 1;
+  later.added[31] = 1;
   EXPECT(moeferry_exchange_create(group, &later.known, &exchange, &error), MOEFERRY_INVALID_ARGUMENT,
          "not know");
   CHECK(exchange == NULL);

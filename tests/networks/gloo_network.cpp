@@ -65,10 +65,10 @@ class Connections {
 };
 
 // Gloo cannot be polled, so a thread does the waiting.
-class Batch {
+class GlooBatch {
  public:
-  explicit Batch(std::shared_ptr<Connections> connections) : connections_(std::move(connections)) {}
-  ~Batch() {
+  explicit GlooBatch(std::shared_ptr<Connections> connections) : connections_(std::move(connections)) {}
+  ~GlooBatch() {
     for (const Posted& posted : posted_) {
       posted.sending ? posted.buffer->abortWaitSend() : posted.buffer->abortWaitRecv();
     }
@@ -110,9 +110,9 @@ Network gloo_network(int rank, int size, const Group::AllGather& all_gather, con
   return [connections = std::make_shared<Connections>(rank, size, all_gather, address)](
              std::uint64_t channel, std::span<const Transfer> sends,
              std::span<const Transfer> receives) -> PendingTransfers {
-    const auto batch = std::make_shared<Batch>(connections);
+    const auto batch = std::make_shared<GlooBatch>(connections);
     batch->start(channel, sends, receives);
-    return std::bind_front(&Batch::wait, batch);
+    return std::bind_front(&GlooBatch::wait, batch);
   };
 }
 
