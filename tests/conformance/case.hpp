@@ -44,7 +44,7 @@ struct Needs {
   /// An environment variable that is set while the case runs.
   const char* variable = nullptr;
   const char* value = nullptr;
-  std::int64_t free_gib = 0;
+  std::int64_t free_gib = 0;  ///< On a GPU.
 };
 
 struct Case {
@@ -72,6 +72,11 @@ inline std::vector<Scenario> in_some_modes(const Scenario& base, std::int64_t tu
     some.push_back(all[(turn + delivery) % 3 * 10 + delivery * 2 + (turn / 3 + delivery) % 2]);
   }
   return some;
+}
+
+/// How often to repeat what one node does `count` times. A call across CPU nodes costs several times as much.
+inline int repeats(const Rank& rank, int count) {
+  return rank.on_gpu() || rank.seat().node.empty() ? count : (count + 3) / 4;
 }
 
 inline void both_calls(RoundTrip& trip) {

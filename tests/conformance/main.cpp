@@ -60,7 +60,8 @@ class CaseTest : public testing::Test {
     if (on_gpu && cuda_device_count() == 0) GTEST_SKIP() << "no GPU";
     if (suite_.bit == kCudaNodes && dlopen("libnccl.so.2", RTLD_LAZY) == nullptr) GTEST_SKIP() << dlerror();
     if ((shared_.timed_out & suite_.bit) != 0) GTEST_SKIP() << "an earlier test of this suite timed out";
-    if (test.needs.free_gib > 0 && make_queue({suite_.device, 0})->free_bytes() < test.needs.free_gib << 30) {
+    if (on_gpu && test.needs.free_gib > 0 &&
+        make_queue({suite_.device, 0})->free_bytes() < test.needs.free_gib << 30) {
       GTEST_SKIP() << "needs " << test.needs.free_gib << " GiB of free memory";
     }
     const std::chrono::seconds limit(on_gpu ? 90 : 300);

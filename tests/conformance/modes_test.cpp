@@ -15,7 +15,7 @@ constexpr DType kFloatTypes[] = {DType::kBFloat16, DType::kFloat16, DType::kFloa
 void run_random(Rank& rank, int count, int first_seed = 0) {
   const char* rounds = std::getenv("MOEFERRY_TEST_ROUNDS");
   for (int round = 0; round < (rounds != nullptr ? std::stoi(rounds) : 1); ++round) {
-    std::vector<Scenario> all(rank.time_sliced() ? count / 5 : count);
+    std::vector<Scenario> all(rank.time_sliced() ? count / 5 : repeats(rank, count));
     for (int i = 0; i < std::ssize(all); ++i)
       all[i] = random_scenario(first_seed + round * 1000 + i, rank.size());
     run_scenarios(rank, all);

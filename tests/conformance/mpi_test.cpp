@@ -4,10 +4,8 @@
 #include "moeferry/mpi.hpp"
 
 #include <gtest/gtest.h>
-#include <sys/mman.h>
 
-#include <optional>
-
+#include "hollow_memory.hpp"
 #include "verify/launch.hpp"
 #include "verify/nodes.hpp"
 #include "verify/round_trip.hpp"
@@ -17,13 +15,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Zeros, which take memory only once written.
-Transfer mapped(int peer, std::size_t bytes) {
-  void* const data =
-      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (data == MAP_FAILED) throw std::bad_alloc();
-  madvise(data, bytes, MADV_HUGEPAGE);
-  return {peer, {static_cast<std::byte*>(data), [bytes](std::byte* start) { munmap(start, bytes); }}, bytes};
+Transfer blank(int peer, std::int64_t bytes, const std::vector<std::int64_t>& kept = {}) {
+  return {peer, hollow_memory(bytes, kept, 1), static_cast<std::size_t>(bytes)};
 }
 
 class Mpi : public testing::Test {
@@ -41,9 +34,9 @@ class Mpi : public testing::Test {
 TEST_F(Mpi, RefusesTheNullCommunicator) { EXPECT_THROW(group_from_mpi(MPI_COMM_NULL), InvalidArgument); }
 
 TEST_F(Mpi, MovesMoreThanTwoGiB) {
-  constexpr std::size_t kGiB = std::size_t{1} << 30;
-  const Transfer transfer = mapped(peer_, 2 * kGiB + 5);
-  const std::size_t places[] = {0, kGiB - 1, kGiB, 2 * kGiB - 1, 2 * kGiB, 2 * kGiB + 4};
+  constexpr std::int64_t kGiB = 1 << 30;
+  const std::vector<std::int64_t> places = {0, kGiB - 1, kGiB, 2 * kGiB - 1, 2 * kGiB, 2 * kGiB + 4};
+  const Transfer transfer = blank(peer_, 2 * kGiB + 5, places);
   for (int i = 0; mpi_.rank == 0 && i < std::ssize(places); ++i)
     transfer.data.get()[places[i]] = static_cast<std::byte>(i + 1);
   ASSERT_TRUE(start(transfer)(120s));
@@ -52,8 +45,8 @@ TEST_F(Mpi, MovesMoreThanTwoGiB) {
 }
 
 TEST_F(Mpi, ThrowsItsErrors) {
-  EXPECT_THROW(mpi_.network(0, std::vector{mapped(2, 16)}, {}), SystemError);
-  const PendingTransfers truncated = start(mapped(peer_, mpi_.rank == 0 ? 32 : 16));
+  EXPECT_THROW(mpi_.network(0, std::vector{blank(2, 16)}, {}), SystemError);
+  const PendingTransfers truncated = start(blank(peer_, mpi_.rank == 0 ? 32 : 16));
   if (mpi_.rank == 0) {
     EXPECT_TRUE(truncated(kTimeout));
   } else {
@@ -62,20 +55,20 @@ TEST_F(Mpi, ThrowsItsErrors) {
 }
 
 TEST_F(Mpi, HoldsTheBytesOfADroppedTransferOnlyWhileTheyAreInUse) {
-  ASSERT_TRUE(start(mapped(peer_, 16), 1)(kTimeout));
+  ASSERT_TRUE(start(blank(peer_, 16), 1)(kTimeout));
   std::weak_ptr<std::byte> bytes;
   {
-    const Transfer unpaired = mapped(peer_, 1 << 22);
+    const Transfer unpaired = blank(peer_, 1 << 22);
     bytes = unpaired.data;
     EXPECT_FALSE(start(unpaired, mpi_.rank)(1ms));
   }
   EXPECT_EQ(bytes.expired(), mpi_.rank == 1) << "Open MPI cancels receives, but not sends";
   MPI_Barrier(MPI_COMM_WORLD);
   if (mpi_.rank == 1) {
-    EXPECT_TRUE(start(mapped(peer_, 1 << 22))(kTimeout));
+    EXPECT_TRUE(start(blank(peer_, 1 << 22))(kTimeout));
   }
   MPI_Barrier(MPI_COMM_WORLD);
-  ASSERT_TRUE(start(mapped(peer_, 16), 1)(kTimeout));
+  ASSERT_TRUE(start(blank(peer_, 16), 1)(kTimeout));
   EXPECT_TRUE(bytes.expired());
 }
 
@@ -101,7 +94,7 @@ TEST_F(Mpi, GroupAndExchangeOutliveMpi) {
   Exchange exchange(rank.seat().group, rank.seated(options_for({&scenario, 1}, 2)));
   EXPECT_EQ(exchange.topology().network(), Transport::kHost);
   RoundTrip(rank, exchange, scenario).run();
-  const PendingTransfers unpaired = mpi_.network(0, {}, std::vector{mapped(peer_, 16)});
+  const PendingTransfers unpaired = mpi_.network(0, {}, std::vector{blank(peer_, 16)});
   MPI_Finalize();
   EXPECT_THROW(unpaired(0s), InvalidArgument);
   EXPECT_THROW(group_from_mpi(MPI_COMM_WORLD), InvalidArgument);

@@ -60,7 +60,7 @@ CONFORMANCE_CASE(SeveralHandlesAlive, .ranks = 3) {
 // Nothing but the protocol keeps a fast rank from overwriting what a slow one still reads.
 CONFORMANCE_CASE(CallsBackToBack, .ranks = 4) {
   std::vector<Scenario> all;
-  for (int seed = 0; seed < 60; ++seed) {
+  for (int seed = 0; seed < repeats(rank, 60); ++seed) {
     all.push_back(random_scenario(4000 + seed, rank.size()));
     all.back().host_wait = false;
     all.back().tight_capacity = true;
@@ -85,7 +85,7 @@ CONFORMANCE_CASE(CallsBackToBack, .ranks = 4) {
 CONFORMANCE_CASE(BytesDoNotDependOnTheSmCount) {
   std::vector<Scenario> all;
   all.reserve(50);
-  for (int run = 0; run < 50; ++run) {
+  for (int run = 0; run < repeats(rank, 50); ++run) {
     all.push_back({.tokens = {1024},
                    .hidden = 8,
                    .combine_dtype = DType::kFloat32,
@@ -164,7 +164,7 @@ CONFORMANCE_CASE(GraphReplaysWithNewRouting, .suites = kAll) {
       if (scenario.reduction == Reduction::kAtHome) exchange.barrier(rank.queue().stream());  // An odd count.
     };
     rank.with_graph(work, [&](const auto& replay) {
-      for (int round = 0; round < (rank.time_sliced() ? 3 : 12); ++round) {
+      for (int round = 0; round < (rank.time_sliced() ? 3 : repeats(rank, 12)); ++round) {
         trip.reseed(100 + round);
         delay(rank, round);
         replay();
@@ -183,7 +183,7 @@ CONFORMANCE_CASE(GraphAlternatesWithLargeEagerCalls) {
     RoundTrip prefill(rank, exchange, all[1]);
     rank.with_graph([&] { both_calls(decode); },
                     [&](const auto& replay) {
-                      for (int round = 0; round < 100; ++round) {
+                      for (int round = 0; round < repeats(rank, 100); ++round) {
                         decode.reseed(round);
                         both_calls(prefill);
                         replay();

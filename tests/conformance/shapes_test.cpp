@@ -17,7 +17,7 @@ void run_for_each(Rank& rank, std::initializer_list<int> values, Make make) {
 void run_placed(Rank& rank, const std::vector<int>& placement) {
   std::vector<Scenario> all;
   all.reserve(30);
-  for (int seed = 0; seed < 30; ++seed)
+  for (int seed = 0; seed < repeats(rank, 30); ++seed)
     all.push_back(random_scenario(seed, rank.size(), std::ssize(placement)));
   rank.with_exchange(options_for(all, rank.size(), placement), [&](Exchange& exchange) {
     const Reference reference(all.front(), rank.size(), placement);

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "case.hpp"
+#include "hollow_memory.hpp"
 #include "verify/compare.hpp"
 
 namespace moeferry::verify {
@@ -12,7 +13,7 @@ constexpr std::int64_t kMiB = 1 << 20;
 
 void run_streamed(Rank& rank, std::int64_t arena_bytes, int count) {
   std::vector<Scenario> all;
-  for (int seed = 0; seed < (rank.time_sliced() ? 2 : count); ++seed) {
+  for (int seed = 0; seed < (rank.time_sliced() ? 2 : repeats(rank, count)); ++seed) {
     Scenario s = random_scenario(7000 + seed, rank.size());
     s.split = s.zero_copy = s.zero_copy_combine = false;
     s.tight_capacity = true;
@@ -25,8 +26,8 @@ void run_streamed(Rank& rank, std::int64_t arena_bytes, int count) {
                      [&](Exchange& exchange) { run_scenarios(rank, exchange, all); });
 }
 
-// Rank 0 sends 4.4 GB to one expert of rank 1 and gets it back. Rows repeat with a prime period, so an offset
-// that wraps at a power of two lands on different data.
+// Rank 0 sends 4.4 GB to one expert of rank 1 and gets it back. A sample of the rows is written and checked.
+// They repeat with a prime period, so an offset that wraps at a power of two lands on different data.
 class HugeTrip {
  public:
   static constexpr std::int64_t kTokens = 270'000;
@@ -36,7 +37,13 @@ class HugeTrip {
 
   HugeTrip(Rank& rank, bool zero_copy) : rank_(rank), queue_(rank.queue()), zero_copy_(zero_copy) {
     period_ = encode_row(Random{1}.values(kPeriod * kHidden), DType::kBFloat16);
-    rank.quietly([&] { rows_ = queue_.allocate(kTokens * kRowBytes); });
+    // The rows at which 2^31 and 2^32 bytes are reached, and steps of 128 back from the last.
+    for (const std::int64_t row : {131071, 131072, 262143, 262144}) sample_.push_back(row * kRowBytes);
+    for (std::int64_t row = kTokens - 1; row >= 0; row -= 128) sample_.push_back(row * kRowBytes);
+    rank.quietly([&] {
+      rows_ = rank.on_gpu() ? queue_.allocate(kTokens * kRowBytes)
+                            : hollow_memory(kTokens * kRowBytes, sample_, kRowBytes);
+    });
   }
 
   void run(Exchange& exchange) {
@@ -44,7 +51,7 @@ class HugeTrip {
     const Matrix x = Matrix::dense(rows_.get(), DType::kBFloat16, queue_.device(), tokens, kHidden);
     const Array ids = rank_.buffers().array(DType::kInt32, tokens, 1);
     queue_.upload(ids.data, std::vector<std::int32_t>(tokens, 1).data(), tokens * 4);
-    if (tokens > 0) write_rows();
+    tokens > 0 ? write_rows() : poison_rows();
     rank_.quietly([] {});
     const CallOptions options{queue_.stream(), rank_.on_gpu() ? rank_.fit_sms(32) : 1};
     const auto allocator = [&](Output output, DType dtype, std::int64_t rows, std::int64_t cols) {
@@ -59,7 +66,7 @@ class HugeTrip {
     exchange.check();
     require_equal(got.x.rows, kTokens - tokens, "the number of rows");
     check_rows(got.x, "dispatch");
-    queue_.fill(x.data, kPoison, tokens * kRowBytes);
+    if (tokens > 0) poison_rows();
     rank_.quietly([] {});
     exchange.combine(
         {.x = got.x, .out = x, .handle = &got.handle, .zero_copy = zero_copy_, .options = options});
@@ -68,24 +75,26 @@ class HugeTrip {
   }
 
  private:
+  static std::byte* at(void* rows, std::int64_t offset) { return static_cast<std::byte*>(rows) + offset; }
+  std::span<const std::byte> row_due(std::int64_t offset) const {
+    return std::span(period_).subspan(offset % std::ssize(period_), kRowBytes);
+  }
+
   void write_rows() {
-    auto* const rows = static_cast<std::byte*>(rows_.get());
-    queue_.upload(rows, period_.data(), std::ssize(period_));
-    for (std::int64_t done = kPeriod; done < kTokens; done *= 2) {
-      queue_.copy(rows + done * kRowBytes, rows, std::min(done, kTokens - done) * kRowBytes);
-    }
+    for (const std::int64_t offset : sample_)
+      queue_.upload(at(rows_.get(), offset), row_due(offset).data(), kRowBytes);
+  }
+
+  void poison_rows() {
+    for (const std::int64_t offset : sample_) queue_.fill(at(rows_.get(), offset), kPoison, kRowBytes);
   }
 
   void check_rows(const Matrix& actual, const char* call) {
+    if (actual.rows == 0) return;
     Bytes row(kRowBytes);
-    // Steps of 128 back from the last row, and the rows at which 2^31 and 2^32 bytes are reached.
-    std::vector<std::int64_t> sample = {131071, 131072, 262143, 262144};
-    for (std::int64_t index = actual.rows - 1; index >= 0; index -= 128) sample.push_back(index);
-    for (const std::int64_t index : sample) {
-      if (index >= actual.rows) continue;
-      queue_.download(row.data(), static_cast<std::byte*>(actual.data) + index * kRowBytes, kRowBytes);
-      compare_bytes(row, std::span(period_).subspan(index % kPeriod * kRowBytes, kRowBytes), 2,
-                    [&] { return text(call, ": row ", index); });
+    for (const std::int64_t offset : sample_) {
+      queue_.download(row.data(), at(actual.data, offset), kRowBytes);
+      compare_bytes(row, row_due(offset), 2, [&] { return text(call, ": row ", offset / kRowBytes); });
     }
   }
 
@@ -93,6 +102,7 @@ class HugeTrip {
   Queue& queue_;
   bool zero_copy_;
   Bytes period_;
+  std::vector<std::int64_t> sample_;
   Memory rows_;
 };
 
@@ -109,7 +119,7 @@ CONFORMANCE_CASE(ManyTokensOfOneByte, .ranks = 3) {
                                     0));
 }
 
-CONFORMANCE_CASE(HugeOwnedCall, .suites = kThreads | kCudaNodes, .nodes = {Nodes::kEachAlone},
+CONFORMANCE_CASE(HugeOwnedCall, .suites = kThreads | kThreadNodes | kCudaNodes, .nodes = {Nodes::kEachAlone},
                  .free_gib = 12) {
   HugeTrip trip(rank, false);
   rank.with_exchange({.num_experts = 2, .arena_bytes = 64 * kMiB},
