@@ -55,12 +55,23 @@ std::vector<std::string> Job::gather(const std::string& mine) {
 }
 
 std::string Job::run(DeviceKind device, const verify::RankBody& body, const verify::SeatChange& change) {
+  // With a rank lost, the failures cannot be gathered. This rank's own often names it.
+  std::string own_failure;
+  const auto noting_failure = [&](verify::Rank& rank) {
+    try {
+      body(rank);
+    } catch (const std::exception& error) {
+      if (loss_.empty()) own_failure = error.what();
+      throw;
+    }
+  };
   try {
-    return verify::run_launched(launched(), device, body, [&](verify::Seat& seat) {
+    return verify::run_launched(launched(), device, noting_failure, [&](verify::Seat& seat) {
       if (connection_.group) seat.group = *connection_.group;
       change(seat);
     });
   } catch (const PeerLost&) {
+    if (!own_failure.empty()) loss_ += "\n  after: " + own_failure;
     return loss_ + "\n";
   }
 }
