@@ -11,8 +11,10 @@ VENV = $(if $(filter $(CURDIR)/.venv/%,$(PYTHON)),.venv/ready)
 export CCACHE_DIR ?= $(CURDIR)/build/ccache
 export CCACHE_BASEDIR = $(CURDIR)
 export CMAKE_FLAGS
+# Without its depend mode, ccache overlooks a change to code that only the second CUDA architecture compiles.
+CACHED = -DCMAKE_CXX_COMPILER_LAUNCHER=ccache '-DCMAKE_CUDA_COMPILER_LAUNCHER=env;CCACHE_DEPEND=1;ccache'
 
-.PHONY: demo configure build test test-gpu memcheck sanitize lint clean
+.PHONY: demo configure build test test-native test-python test-gpu memcheck sanitize lint clean
 
 demo:
 	scripts/install-packages build
@@ -28,15 +30,18 @@ demo:
 
 configure: $(VENV)
 	scripts/install-packages test
-	$(CONFIGURE) -B build/dev -DMOEFERRY_TESTS=ON -DMOEFERRY_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON) \
-	  -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache
+	$(CONFIGURE) -B build/dev -DMOEFERRY_TESTS=ON -DMOEFERRY_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON) $(CACHED)
 
 build: configure
 	cmake --build build/dev -j $(JOBS)
 
 # Tests that need a GPU run too if there is one, and otherwise say that they were skipped.
-test: build
+test: test-native test-python
+
+test-native: build
 	ctest --test-dir build/dev --output-on-failure -j 2
+
+test-python: build
 	$(PYTEST)
 
 test-gpu: build

@@ -48,7 +48,10 @@ def building_under(folder, toolkit):
     """With the compiler, flags and relative paths of build/dev, ccache has most objects already."""
     variables = {"CC": "cc", "CXX": "c++", "CMAKE_ARGS": os.environ.get("CMAKE_FLAGS", "")}
     variables |= {"TMPDIR": folder, "CCACHE_BASEDIR": folder, "SKBUILD_BUILD_DIR": "build/wheel"}
-    variables |= {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache", "CMAKE_CUDA_COMPILER_LAUNCHER": "ccache"}
+    variables |= {
+        "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
+        "CMAKE_CUDA_COMPILER_LAUNCHER": "env;CCACHE_DEPEND=1;ccache",
+    }
     return environment(toolkit, **variables)
 
 
@@ -77,6 +80,9 @@ def repository(tmp_path_factory):
 @pytest.fixture(scope="module")
 def wheel(repository, tmp_path_factory):
     env = building_under(repository, toolkit=True)
+    if (ROOT / "build/nccl").exists():  # CI's headers for GIN, whose place is part of what ccache compares.
+        shutil.copytree(ROOT / "build/nccl", repository / "build/nccl")
+        env["CMAKE_ARGS"] = env["CMAKE_ARGS"].replace(f"{ROOT}/build/nccl", f"{repository}/build/nccl")
     run(*PIP, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir=dist", ".", cwd=repository, env=env)
     return next(repository.glob("dist/moeferry-*.whl"))
 
