@@ -31,8 +31,10 @@ SIZE = 3
 MOST_RANKS = 4
 _PRELOADED = [
     "torch._dynamo",
+    "moeferry._torch.tensors",
     "moeferry.bench.rank",
     "pytest",
+    "hypothesis.strategies",
     "transformers.models.gpt_oss.modeling_gpt_oss",
 ]
 

@@ -162,6 +162,8 @@ def test_mpi4py(monkeypatch):
         pytest.skip("no mpirun")
     for name in ("ALLOW_RUN_AS_ROOT", "ALLOW_RUN_AS_ROOT_CONFIRM", "MCA_rmaps_base_oversubscribe"):
         monkeypatch.setenv(f"OMPI_{name}", "1")
+    monkeypatch.setenv("OMPI_MCA_mpi_yield_when_idle", "1")
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
     monkeypatch.setenv("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe")
     output = run_python("-m", "mpi4py", PROGRAMS / "over_mpi.py", launcher=["mpirun", "-n", "4"]).stdout
     assert output.count("passed") == 4

@@ -55,10 +55,10 @@ def test_layouts_and_gradients(device):
 @on_four_ranks
 def test_a_token_crosses_once_for_each_remote_node(device):
     with open_exchange(device) as ep:
-        sent = []
+        sent, batch = [], Batch(ep)
         for hidden in (64, 128):
-            before, batch = ep.stats().network_bytes, Batch(ep, hidden=hidden)
-            ep.dispatch(*batch.arguments)
+            before = ep.stats().network_bytes
+            ep.dispatch(batch.x[:, :hidden], batch.ids)
             sent.append(ep.stats().network_bytes - before)
         remote = [rank for rank in range(ep.size) if ep.topology.path(ep.rank, rank) != "memory"]
         their_experts = torch.tensor([expert for rank in remote for expert in ep.experts_of(rank)])

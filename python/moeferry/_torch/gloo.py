@@ -73,8 +73,9 @@ class _Channel(threading.Thread):
         if group is None:
             step.end(RuntimeError("the process group no longer exists"))
             return
-        # Gloo sends only once it knows of the matching receive.
-        for start, transfers in ((group.recv, step.receives), (group.send, step.sends)):
+        # Sends come first. One may write its bytes here, under a lock on which Gloo's own thread would spin
+        # if bytes for a receive were arriving.
+        for start, transfers in ((group.send, step.sends), (group.recv, step.receives)):
             for peer, data in transfers:
                 # One lost peer must not put the others' transfers out of step.
                 try:

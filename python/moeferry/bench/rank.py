@@ -10,15 +10,8 @@ import torch
 import torch.distributed as dist
 
 import moeferry.deep_ep
-from moeferry.bench.contenders import (
-    AllToAll,
-    BareAllToAll,
-    Contender,
-    Elastic,
-    Native,
-    Unavailable,
-    import_real_deep_ep,
-)
+from moeferry.bench.all_to_all import AllToAll, BareAllToAll
+from moeferry.bench.contenders import Contender, Elastic, Native, Unavailable, import_real_deep_ep
 from moeferry.bench.report import Event, Machine, Row, Skipped
 from moeferry.bench.settings import GRAPH_TOKENS, Settings
 from moeferry.bench.timing import Timer

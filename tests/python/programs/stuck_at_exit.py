@@ -41,11 +41,12 @@ round_trip(ep)
 
 
 class LetsRankOneGo:
-    def __del__(self, os=os, sleep=time.sleep, child=child, writer=writer):
-        os.write(writer, b"x")
-        status = os.waitpid(child, 0)[1]
+    # By then the modules have been emptied.
+    def __del__(self, write=os.write, waitpid=os.waitpid, sleep=time.sleep, child=child, writer=writer):
+        write(writer, b"x")
+        status = waitpid(child, 0)[1]
         sleep(0.2)
-        os.write(1, b"rank 1 ended with %d\n" % status)
+        write(1, b"rank 1 ended with %d\n" % status)
 
 
 if rank == 1:
@@ -56,5 +57,5 @@ try:
     round_trip(ep)
 except moeferry.PeerTimeout:
     print("rank 0 timed out", flush=True)
-# Modules are emptied after the exit handlers have run.
+# This is dropped after the exit handlers have run.
 sys.at_shutdown = LetsRankOneGo()
