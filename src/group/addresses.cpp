@@ -81,14 +81,15 @@ std::vector<Interface> local_interfaces() {
   std::vector<Interface> interfaces;
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
     if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_UP) == 0) continue;
+    IpAddress address = {};
     if (entry->ifa_addr->sa_family == AF_INET) {
-      interfaces.push_back(
-          {entry->ifa_name, from_v4(reinterpret_cast<sockaddr_in*>(entry->ifa_addr)->sin_addr)});
+      address = from_v4(reinterpret_cast<sockaddr_in*>(entry->ifa_addr)->sin_addr);
     } else if (entry->ifa_addr->sa_family == AF_INET6) {
-      IpAddress address = {};
       std::memcpy(&address, &reinterpret_cast<sockaddr_in6*>(entry->ifa_addr)->sin6_addr, sizeof(address));
-      interfaces.push_back({entry->ifa_name, address});
+    } else {
+      continue;
     }
+    interfaces.push_back({entry->ifa_name, address, (entry->ifa_flags & IFF_RUNNING) != 0});
   }
   return interfaces;
 }
@@ -102,7 +103,7 @@ std::vector<IpAddress> choose_addresses(std::vector<Interface> interfaces, std::
            (!listed && self_assigned(interface.address));
   });
   std::ranges::stable_sort(interfaces, {}, [&](const Interface& interface) {
-    return std::tuple(place_in(filter, interface.name, whole),
+    return std::tuple(!interface.has_carrier, place_in(filter, interface.name, whole),
                       place_in(kVirtualInterfaces, interface.name, false) >= 0, !interface.address.is_v4());
   });
   std::vector<IpAddress> addresses;

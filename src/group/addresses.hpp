@@ -25,6 +25,7 @@ struct IpAddress {
 struct Interface {
   std::string name;
   IpAddress address;
+  bool has_carrier = true;
 };
 
 /// An entry for each address of each interface that is up.

@@ -14,19 +14,24 @@ namespace {
 /// How long an address that stays silent has the field to itself.
 constexpr Seconds kHeadStart{0.5};
 
+/// An address that two machines have, such as that of a container bridge, leads back here.
+bool leads_back(const Card& mine, const Card& theirs, const IpAddress& address) {
+  return mine.machine != theirs.machine && std::ranges::count(mine.addresses, address) != 0;
+}
+
 std::vector<IpAddress> addresses_to_try(const Card& mine, const Card& theirs) {
   if (mine.machine == theirs.machine) return {IpAddress::parse("127.0.0.1")};
   std::vector<IpAddress> addresses(std::begin(theirs.addresses), std::end(theirs.addresses));
   std::erase(addresses, IpAddress{});
-  // One that both machines have, such as that of a container bridge, leads back here.
-  std::ranges::stable_partition(
-      addresses, [&](const IpAddress& address) { return std::ranges::count(mine.addresses, address) == 0; });
+  std::ranges::stable_partition(addresses,
+                                [&](const IpAddress& address) { return !leads_back(mine, theirs, address); });
   return addresses;
 }
 
 }  // namespace
 
-Dialer::Dialer(const Card& mine, const Card& theirs) : theirs_(theirs), local_(same_node(mine, theirs)) {
+Dialer::Dialer(const Card& mine, const Card& theirs)
+    : mine_(mine), theirs_(theirs), local_(same_node(mine, theirs)) {
   if (!local_) addresses_ = addresses_to_try(mine, theirs);
 }
 
@@ -84,7 +89,9 @@ void Dialer::watch(std::vector<pollfd>& fds) const {
 
 bool Dialer::unreachable() const {
   return !ways_.empty() && ways_.size() == addresses_.size() &&
-         std::ranges::all_of(ways_, [](const Way& way) { return !way.failure.empty() && !way.refused; });
+         std::ranges::all_of(ways_, [this](const Way& way) {
+           return !way.failure.empty() && (!way.refused || leads_back(mine_, theirs_, way.address));
+         });
 }
 
 std::string Dialer::history() const {

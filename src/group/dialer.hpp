@@ -37,6 +37,7 @@ class Dialer {
 
   bool leads_to_peer(Way& way) const;
 
+  const Card& mine_;
   const Card& theirs_;
   bool local_;
   std::vector<IpAddress> addresses_;

@@ -20,6 +20,9 @@ foreach(target failure_support failure_test stand_in_nccl nccl_test)
   target_compile_options(${target} PRIVATE -O0)
 endforeach()
 
-add_test(NAME failure COMMAND failure_test)
+# In two halves, which can wait side by side.
+set(across_nodes "*Nodes*:Namespaces.*:Watcher.*:Tcp.*:Addresses.*")
+add_test(NAME failure COMMAND failure_test --gtest_filter=-${across_nodes})
+add_test(NAME failure_nodes COMMAND failure_test --gtest_filter=${across_nodes})
 add_test(NAME nccl COMMAND nccl_test)
-set_tests_properties(failure nccl PROPERTIES TIMEOUT 300)
+set_tests_properties(failure failure_nodes nccl PROPERTIES TIMEOUT 300)

@@ -95,10 +95,11 @@ TEST_F(Namespaces, TheAddressThatWorksIsFoundOrTheOnesTriedAreNamed) {
     if (me.rank == 1) setenv("NCCL_SOCKET_IFNAME", "ib", 1);
     EXPECT_TRUE(fails(gather, Status::kInvalidArgument, {1}, {"NCCL_SOCKET_IFNAME=ib", "cable"}));
 
-    setenv("MOEFERRY_SOCKET_IFNAME", "dead", 1);
+    setenv("MOEFERRY_SOCKET_IFNAME", "dead,docker", 1);
     ip(text("address del 172.17.9.", 1 + me.rank, "/32 dev dead-end"));
-    EXPECT_TRUE(fails(gather, Status::kSystem, {1 - me.rank},
-                      {text("10.8.", 1 - me.rank, ".1:"), "unreachable", "MOEFERRY_SOCKET_IFNAME"}));
+    EXPECT_TRUE(
+        fails(gather, Status::kSystem, {1 - me.rank},
+              {text("10.8.", 1 - me.rank, ".1:"), "unreachable", "172.17.0.1:", "MOEFERRY_SOCKET_IFNAME"}));
   });
 }
 

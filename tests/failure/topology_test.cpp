@@ -102,16 +102,17 @@ TEST(Addresses, RealInterfacesComeFirstUnlessAFilterSaysOtherwise) {
                                       {"ib0", "10.1.0.1"}}) {
     interfaces.push_back({name, IpAddress::parse(numbers)});
   }
+  interfaces.insert(interfaces.begin(), {"unplugged", IpAddress::parse("10.2.0.1"), false});
   const auto chosen = [&](std::string_view filter) {
     std::string list;
     for (const IpAddress& address : choose_addresses(interfaces, filter)) list += address.with_port(7) + " ";
     return list;
   };
-  EXPECT_EQ(chosen(""), "10.0.0.1:7 10.1.0.1:7 [fd00::1]:7 172.17.0.1:7 ");
+  EXPECT_EQ(chosen(""), "10.0.0.1:7 10.1.0.1:7 [fd00::1]:7 172.17.0.1:7 10.2.0.1:7 ");
   EXPECT_EQ(chosen("ib,eth"), "10.1.0.1:7 10.0.0.1:7 [fd00::1]:7 ");
   EXPECT_EQ(chosen("=eth1"), "[fd00::1]:7 ");
-  EXPECT_EQ(chosen("^docker,,eth"), "10.1.0.1:7 ");
-  EXPECT_EQ(chosen("^=eth1,docker0"), "10.0.0.1:7 10.1.0.1:7 ");
+  EXPECT_EQ(chosen("^docker,,eth,un"), "10.1.0.1:7 ");
+  EXPECT_EQ(chosen("^=eth1,docker0,unplugged"), "10.0.0.1:7 10.1.0.1:7 ");
   EXPECT_EQ(chosen("usb"), "169.254.3.1:7 ");
   EXPECT_EQ(chosen("lo"), "");
 }
