@@ -73,7 +73,7 @@ def test_deterministic_fill_never_overwrites_a_result(device):
 def test_a_failure_without_a_host_wait_is_nan_and_then_an_error(device):
     with open_exchange(device) as ep:
         batch = Batch(ep, tokens=(3, 4, 5, 6)[: ep.size])
-        got = ep.dispatch(*batch.arguments)
+        got = ep.dispatch(*batch.arguments, host_wait=False)
         if ep.rank == 1:
             with pytest.raises(moeferry.InvalidArgument, match="x is on cpu"):
                 ep.combine(got.x.cpu(), got)
