@@ -9,7 +9,7 @@
 #include "group/errand.hpp"
 #include "group/system.hpp"
 #include "memory/cuda_status.hpp"
-#include "moeferry/nccl.hpp"
+#include "net/nccl_finalize.hpp"
 
 namespace moeferry {
 namespace {
@@ -39,7 +39,10 @@ NcclCommunicator::~NcclCommunicator() {
   void* handle = handle_;
   if (handle == nullptr) return;
   // A peer that closes later, or a graph that is still alive, holds the finalize up until this abort.
-  tear_down([handle] { finalize_communicators({&handle, 1}, {.timeout = 10s}); });
+  tear_down([handle, device = device_] {
+    // NCCL puts a thread's device back afterwards, which on a fresh thread would make a context on GPU 0.
+    finalize_in_group({&handle, 1}, {.timeout = 10s}, [device] { cudaSetDevice(device); });
+  });
 }
 
 std::string NcclCommunicator::invite(const NcclMessaging& nccl) {
@@ -52,6 +55,7 @@ void NcclCommunicator::connect(const std::string& invitation, int rank, int rank
   NcclMessaging::UniqueId id{};
   invitation.copy(id.data(), id.size());
   check_cuda(cudaSetDevice(device_), "select the exchange's device");
+  const BesideCaptures beside_captures;
   void* handle = nullptr;
   nccl.check(nccl.init_rank(&handle, ranks, id, rank), "ncclCommInitRank");
   handle_ = handle;

@@ -1,3 +1,5 @@
+#include "net/nccl_finalize.hpp"
+
 #include <algorithm>
 #include <atomic>
 #include <limits>
@@ -9,7 +11,7 @@
 #include "core/text.hpp"
 #include "group/errand.hpp"
 #include "group/system.hpp"
-#include "moeferry/nccl.hpp"
+
 #include "net/nccl_library.hpp"
 
 namespace moeferry {
@@ -22,8 +24,8 @@ constexpr Seconds kFreeingLimit{3.0};
 /// Shared with the threads that call NCCL, which may outlive the caller's wait.
 class Teardown {
  public:
-  Teardown(const NcclLibrary& nccl, std::vector<void*> communicators)
-      : nccl_(nccl), communicators_(std::move(communicators)) {}
+  Teardown(const NcclLibrary& nccl, std::vector<void*> communicators, std::function<void()> prepare_thread)
+      : nccl_(nccl), communicators_(std::move(communicators)), prepare_thread_(std::move(prepare_thread)) {}
 
   void finalize() {
     in_one_group(nccl_.finalize, "ncclCommFinalize", [] {});
@@ -56,6 +58,7 @@ class Teardown {
  private:
   /// Every communicator gets its call, and the group ends, whatever fails.
   void in_one_group(int (*call)(void*), const char* name, const std::function<void()>& before_end) const {
+    if (prepare_thread_) prepare_thread_();
     nccl_.check(nccl_.group_start(), "ncclGroupStart");
     std::vector<int> results;
     results.reserve(communicators_.size());
@@ -67,6 +70,7 @@ class Teardown {
 
   const NcclLibrary nccl_;
   const std::vector<void*> communicators_;
+  const std::function<void()> prepare_thread_;
   std::atomic<bool> given_up_{false};
 };
 
@@ -81,12 +85,18 @@ std::vector<void*> distinct(std::span<void* const> communicators) {
 }  // namespace
 
 void finalize_communicators(std::span<void* const> communicators, const FinalizeOptions& options) {
+  finalize_in_group(communicators, options, {});
+}
+
+void finalize_in_group(std::span<void* const> communicators, const FinalizeOptions& options,
+                       std::function<void()> prepare_thread) {
   if (!(options.timeout.count() > 0)) {
     throw InvalidArgument(text("timeout is ", options.timeout.count(), " s, but must be positive"));
   }
   std::vector<void*> kept = distinct(communicators);
   if (kept.empty()) return;
-  const auto teardown = std::make_shared<Teardown>(NcclLibrary(options.library), std::move(kept));
+  const auto teardown =
+      std::make_shared<Teardown>(NcclLibrary(options.library), std::move(kept), std::move(prepare_thread));
   constexpr Errand::Where kThread = Errand::Where::kOnThread;
 
   const Deadline deadline(options.timeout);

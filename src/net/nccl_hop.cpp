@@ -43,12 +43,9 @@ class FirstContact {
     }
     void* memory = nullptr;
     check_cuda(cudaMalloc(&memory, kBytes * (peers.size() + 1)), "allocate room for NCCL's first messages");
-    scratch_.reset(static_cast<std::byte*>(memory), [device](void* data) {
-      error_of([&] {
-        const OnDevice on_device(device);
-        const BesideCaptures beside_captures;
-        cudaFree(data);
-      });
+    scratch_ = owned_on(device, static_cast<std::byte*>(memory), [](std::byte* data) {
+      const BesideCaptures beside_captures;
+      cudaFree(data);
     });
   }
 
@@ -128,7 +125,6 @@ class NcclHop final : public Hop {
     reconnecting_.emplace(
         Errand::Where::kOnThread, text("rank ", rank_, ", restarting NCCL"),
         [fresh = newest_, invitation, rank = rank_, ranks = ranks_, greet = contact, restarts = restarts_] {
-          const BesideCaptures beside_captures;
           fresh->connect(invitation, rank, ranks);
           greet(*fresh);
           ++*restarts;

@@ -68,6 +68,8 @@ struct Private {
   /// The number of a failed call that the caller has not seen yet, or 0. Until then, calls are void.
   Word failed_call;
   Word blocks_done;
+  /// Across nodes: the leg that last looked at Monitor::halt, and in the lowest bit what it saw.
+  Word halt_finding;
   std::int32_t masked[kMaxRanks];
   /// Each block's counts while a large batch is planned.
   std::int32_t tallies[kTallyWords];

@@ -8,19 +8,36 @@ namespace moeferry {
 /// No leg has more barriers among the node's ranks.
 inline constexpr int kStepsPerLeg = 4;
 
+/// Reads of host memory queue up, about a microsecond each, so one block looks for all.
+template <class Team>
+MOEFERRY_HD bool finds_hop_intact(const Block<Team>& b, Word stamp) {
+  Word* finding = &b.local().halt_finding;
+  if (b.is_scribe() && b.is_first_thread()) {
+    store_relaxed(finding, stamp << 1 | (load_relaxed(&b.monitor().halt) != 0 ? 1 : 0));
+    if (b.team.blocks() > 1) b.team.notify();
+  }
+  bool halted = false;
+  const bool found = poll_until(b, 1, [&](int /*only*/) {
+    const Word word = load_relaxed(finding);
+    halted = (word & 1) != 0;
+    return (word ^ stamp << 1) <= 1 ? -1 : b.rank();
+  });
+  return found && !b.team.any(halted);
+}
+
 /// The body of a leg for run_block(). It keeps the watcher informed, and starts nothing on parcels that a
 /// halted hop may have left unwritten.
 template <class Team, class Body>
 MOEFERRY_HD Outcome run_leg(Block<Team>& b, const Leg& leg, Body&& body) {
   Monitor& monitor = b.monitor();
   const bool informs = b.is_scribe() && b.is_first_thread();
+  const Word stamp = b.number << 32 | static_cast<Word>(leg.index);
   if (informs) {
-    store_relaxed(&monitor.progress, b.number << 32 | static_cast<Word>(leg.index));
+    store_relaxed(&monitor.progress, stamp);
     store_relaxed(&monitor.entered, b.number);
   }
   const bool follows_hop = leg.kind == Leg::Kind::kMeet || leg.unpacks >= 0;
-  if (follows_hop && b.team.any(b.is_first_thread() && load_relaxed(&monitor.halt) != 0))
-    return Outcome::kBroken;
+  if (follows_hop && !finds_hop_intact(b, stamp)) return Outcome::kBroken;
 
   b.step = 1 + kStepsPerLeg * leg.index;
   const Outcome outcome = body();
