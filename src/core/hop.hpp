@@ -12,7 +12,9 @@ namespace moeferry {
 
 /// The first bytes of every parcel, written by the workers that pack it.
 struct alignas(16) ParcelHead {
-  std::int64_t bytes;  ///< That are in use, this head included.
+  std::uint32_t bytes;  ///< That are in use, this head included.
+  /// Set for good once a wait of the sender has given up: transfers that are queued ship whatever is there.
+  std::uint32_t spoiled;
   std::int32_t first;  ///< The index of its first row among those of the whole call on this link.
   std::int32_t rows;
 };

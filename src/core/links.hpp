@@ -45,15 +45,15 @@ int largest_node(const Topology& topology);
 class ParcelLayout {
  public:
   ParcelLayout() = default;
-  ParcelLayout(const ArenaLayout& arena, int boxes, int greeting_size)
+  ParcelLayout(const ArenaLayout& arena, int box_count, int greeting_size)
       : greeting_bytes(greeting_size),
-        parcel_bytes((arena.sizes.mailbox / boxes - greeting_room(greeting_size)) / 2 / kLine * kLine),
-        boxes_(boxes),
+        parcel_bytes((arena.sizes.mailbox / box_count - greeting_room(greeting_size)) / 2 / kLine * kLine),
+        boxes(box_count),
         first_(arena.mailbox(0)),
         lane_bytes_(arena.sizes.mailbox) {}
 
-  static constexpr std::int64_t mailbox_for(int boxes, int greeting_size, std::int64_t parcel_size) {
-    return boxes * (greeting_room(greeting_size) + 2 * round_up(parcel_size, kLine));
+  static constexpr std::int64_t mailbox_for(int box_count, int greeting_size, std::int64_t parcel_size) {
+    return box_count * (greeting_room(greeting_size) + 2 * round_up(parcel_size, kLine));
   }
 
   MOEFERRY_HD std::int64_t greeting_out(int box) const {
@@ -61,19 +61,19 @@ class ParcelLayout {
   }
   MOEFERRY_HD std::int64_t greeting_in(int box) const { return greeting_out(box) + lane_bytes_; }
   MOEFERRY_HD std::int64_t outbox(int round, int box) const {
-    return greeting_out(boxes_) + (round & 1) * lane_bytes_ + box * parcel_bytes;
+    return greeting_out(boxes) + (round & 1) * lane_bytes_ + box * parcel_bytes;
   }
-  MOEFERRY_HD std::int64_t inbox(int round, int box) const { return outbox(round, boxes_ + box); }
+  MOEFERRY_HD std::int64_t inbox(int round, int box) const { return outbox(round, boxes + box); }
 
   int greeting_bytes = 0;
   std::int64_t parcel_bytes = 0;
+  int boxes = 0;
 
  private:
   static constexpr int kLine = 128;
 
   MOEFERRY_HD static constexpr std::int64_t greeting_room(int bytes) { return round_up(bytes, kLine); }
 
-  int boxes_ = 0;
   std::int64_t first_ = 0;
   std::int64_t lane_bytes_ = 0;
 };

@@ -4,6 +4,7 @@
 #include "cuda/scatter.cuh"
 #include "protocol/padding.hpp"
 #include "protocol/run.hpp"
+#include "relay/parcels.hpp"
 
 namespace moeferry::gpu {
 
@@ -139,6 +140,8 @@ MOEFERRY_DEVICE void run_kernel(const Launch& launch, const Call& call, Body&& b
   const Outcome outcome = run_block(block, body);
   if (outcome != Outcome::kDone) [[unlikely]] {
     spoil_outputs(block, outcome == Outcome::kBroken);
+    // The CPU needs none of this: there the host learns of it before it ships anything.
+    if (team.spans_nodes() && outcome == Outcome::kBroken) spoil_parcels(block, *leg);
   }
 }
 

@@ -53,12 +53,11 @@ void Crossing::size_rounds() {
     call_.round_tokens = std::min(call_.round_tokens, tokens_in(room, token_bytes));
   };
   call_.round_tokens = std::max(tokens_in(round_bytes(state_.options.device.kind), stride), 1);
-  fit(leg_.parcels.parcel_bytes - bytes_for(0), stride * rows_per_token_);
+  fit(std::min<std::int64_t>(leg_.parcels.parcel_bytes, INT32_MAX) - bytes_for(0), stride * rows_per_token_);
   if (!combines) return;
   leg_.landing_stride = static_cast<int>(staged_stride(format.bytes, 0));
   call_.staged_width = call_.by_slot() ? call_.top_k : std::min(call_.top_k, largest_node(state_.topology));
-  fit(state_.layout.sizes.stage / most_carried(state_.topology),
-      std::int64_t{leg_.landing_stride} * call_.staged_width);
+  fit(state_.layout.sizes.stage / leg_.parcels.boxes, std::int64_t{leg_.landing_stride} * call_.staged_width);
 }
 
 void Crossing::meet(int workers, const Handle& handle) {

@@ -168,6 +168,11 @@ class CombineRound {
   }
 
   MOEFERRY_HD bool unpack() const {
+    const auto missing = [&](int q) {
+      const int node = leg_.locations[q].node;
+      return node != leg_.node && head_at(b_, leg_.parcels.inbox(leg_.unpacks, node)).spoiled ? q : -1;
+    };
+    if (!poll_until(b_, b_.ranks(), missing)) return false;
     const ArrivedTerms<Team> terms(b_, leg_);
     b_.team.reduce(SumTerms(b_, terms), b_.scratch());
     return true;

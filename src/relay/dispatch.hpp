@@ -143,11 +143,8 @@ class DispatchRound {
       fill_gaps(b_);
     }
     if (!sync_ranks(b_)) return false;
-    b_.each(b_.ranks(), [&](int q) {
-      const ParcelHead head = *reinterpret_cast<const ParcelHead*>(arrived_parcel(b_, leg_, q));
-      b_.peer(q).base = head.first;
-      b_.peer(q).tokens = smaller<unsigned>(head.rows, call_.round_tokens);
-    });
+    if (!read_heads()) return false;
+
     if (plans_) {
       read_labels();
       if (!sync_ranks(b_)) return false;
@@ -183,6 +180,15 @@ class DispatchRound {
       b_.each(carried.size(),
               [&](int i) { leg_.routing.carried(box, carried.begin + i, call_.top_k)->token = INT32_MAX; });
     }
+  }
+
+  MOEFERRY_HD bool read_heads() const {
+    return poll_until(b_, b_.ranks(), [&](int q) {
+      const ParcelHead head = *reinterpret_cast<const ParcelHead*>(arrived_parcel(b_, leg_, q));
+      b_.peer(q).base = head.first;
+      b_.peer(q).tokens = smaller<unsigned>(head.rows, call_.round_tokens);
+      return head.spoiled ? q : -1;
+    });
   }
 
   /// Every rank looks at every token that has come to its node.

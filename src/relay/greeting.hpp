@@ -55,7 +55,7 @@ MOEFERRY_HD Outcome greet(const Block<Team>& b, const Leg& leg) {
                    : 0;
     });
     if (!b.is_first_thread()) return;
-    greeting.head = {leg.parcels.greeting_bytes, 0, 0};
+    greeting.head.bytes = leg.parcels.greeting_bytes;
     greeting.number = b.number;
   });
   return Outcome::kDone;
@@ -65,6 +65,7 @@ MOEFERRY_HD Outcome greet(const Block<Team>& b, const Leg& leg) {
 template <class Team>
 MOEFERRY_HD void pass_on_greeting(const Block<Team>& b, const Leg& leg, int source) {
   Greeting& greeting = greeting_at(b, leg.parcels.greeting_in(leg.locations[source].box));
+  if (greeting.head.spoiled) return;
   // A graph's transfers do nothing once their communicator has been restarted.
   const bool arrived = greeting.number == b.number;
   const int room = (leg.parcels.greeting_bytes - static_cast<int>(sizeof(Greeting))) / 4;

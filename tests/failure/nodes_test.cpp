@@ -1,5 +1,7 @@
 // Faults across nodes: processes that are joined by real Gloo on the CPU, and by NCCL on GPUs.
 
+#include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <thread>
 
@@ -30,7 +32,10 @@ class AcrossNodes : public ::testing::TestWithParam<Cluster> {
   static double short_timeout() { return on_gpu() ? 5 : 1.5; }
 
   static Exchange construct(const Member& me, const Traffic& traffic, double timeout = kLongTimeout) {
-    Options options = traffic.options(timeout);
+    return construct(me, traffic.options(timeout));
+  }
+
+  static Exchange construct(const Member& me, Options options) {
     options.node = verify::node_name(GetParam().nodes, me.rank, kRanks);
     me.meet();
     return {on_gpu() ? me.group() : group_with_gloo(me), options};
@@ -83,6 +88,37 @@ TEST_P(AcrossNodes, SurvivorsNameAKilledRankAndShrink) {
     EXPECT_EQ(exchange.original_ranks(), (Ranks{0, 2}));
     traffic.round_trip(exchange);
     exchange.close();
+  });
+}
+
+// On a GPU, rank 0 gives up before it has packed, but its transfer to rank 2 is queued already.
+TEST_P(AcrossNodes, ARankThatGaveUpShipsNoRowsOfAnEarlierCall) {
+  run(kLongTimeout, [](const Member& me, Traffic& traffic, Exchange& first) {
+    first.close();
+    bool dies_while_waiting = false;
+    Options options = traffic.options(kLongTimeout);
+    options.interrupted = [&] {
+      if (!dies_while_waiting) return false;
+      // Meanwhile the peers enter the call, and meet what this rank has queued.
+      sleep_seconds(0.7);
+      me.die();
+      return false;
+    };
+    Exchange exchange = construct(me, options);
+    traffic.round_trip(exchange);
+    traffic.load();
+    traffic.dispatch(exchange);
+    exchange.check();
+    me.meet();
+    dies_while_waiting = me.rank == 1;
+    if (me.rank != 1) sleep_seconds(0.2);
+    const auto combine = [&] {
+      traffic.combine(exchange);
+      const std::vector<float> output = traffic.output();
+      EXPECT_TRUE(std::ranges::all_of(output, [](float value) { return std::isnan(value); }));
+      exchange.check();
+    };
+    EXPECT_TRUE(fails(combine, Status::kPeerLost, {1}));
   });
 }
 
