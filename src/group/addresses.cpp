@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <set>
 #include <tuple>
@@ -94,32 +95,32 @@ std::vector<Interface> local_interfaces() {
   return interfaces;
 }
 
-std::vector<IpAddress> choose_addresses(std::vector<Interface> interfaces, std::string_view filter) {
+std::vector<IpAddress> choose_addresses(const std::vector<Interface>& interfaces, std::string_view filter) {
   const bool excludes = take_prefix(filter, '^') || filter.empty();
   const bool whole = take_prefix(filter, '=');
-  std::erase_if(interfaces, [&](const Interface& interface) {
-    const bool listed = place_in(filter, interface.name, whole) >= 0;
-    return listed == excludes || !means_the_same_elsewhere(interface.address) ||
-           (!listed && self_assigned(interface.address));
-  });
-  std::ranges::stable_sort(interfaces, {}, [&](const Interface& interface) {
-    return std::tuple(!interface.has_carrier, place_in(filter, interface.name, whole),
-                      place_in(kVirtualInterfaces, interface.name, false) >= 0, !interface.address.is_v4());
-  });
+  std::multimap<std::tuple<bool, int, bool, bool>, IpAddress> by_drawbacks;
+  for (const auto& [name, address, has_carrier] : interfaces) {
+    const int place = place_in(filter, name, whole);
+    const bool listed = place >= 0;
+    if (listed == excludes || !means_the_same_elsewhere(address) || (!listed && self_assigned(address)))
+      continue;
+    const bool is_virtual = place_in(kVirtualInterfaces, name, false) >= 0;
+    by_drawbacks.emplace(std::tuple(!has_carrier, place, is_virtual, !address.is_v4()), address);
+  }
   std::vector<IpAddress> addresses;
-  addresses.reserve(interfaces.size());
-  for (const Interface& interface : interfaces) addresses.push_back(interface.address);
+  addresses.reserve(by_drawbacks.size());
+  for (const auto& [drawbacks, address] : by_drawbacks) addresses.push_back(address);
   return addresses;
 }
 
 std::vector<IpAddress> offered_addresses() {
   std::string filter;
   std::string origin;
-  for (const std::string_view user : {"MOEFERRY", "NCCL", "GLOO"}) {
-    const std::string variable = text(user, "_SOCKET_IFNAME");
-    const std::string value = environment(variable.c_str());
+  constexpr const char* kWholeNames = "GLOO_SOCKET_IFNAME";
+  for (const char* variable : {"MOEFERRY_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", kWholeNames}) {
+    const std::string value = environment(variable);
     if (value.empty()) continue;
-    filter = user == "GLOO" ? "=" + value : value;
+    filter = std::string_view(variable) == kWholeNames ? "=" + value : value;
     origin = text(" that ", variable, "=", value, " selects");
     break;
   }

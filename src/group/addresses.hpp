@@ -33,7 +33,7 @@ std::vector<Interface> local_interfaces();
 
 /// The addresses worth offering, best first. `filter` is a list of name prefixes with commas between, as in
 /// NCCL_SOCKET_IFNAME: a leading ^ inverts it, and then a leading = asks for whole names.
-std::vector<IpAddress> choose_addresses(std::vector<Interface> interfaces, std::string_view filter);
+std::vector<IpAddress> choose_addresses(const std::vector<Interface>& interfaces, std::string_view filter);
 
 /// With the filter of the environment. Throws InvalidArgument if there are none.
 std::vector<IpAddress> offered_addresses();

@@ -21,10 +21,13 @@ bool leads_back(const Card& mine, const Card& theirs, const IpAddress& address) 
 
 std::vector<IpAddress> addresses_to_try(const Card& mine, const Card& theirs) {
   if (mine.machine == theirs.machine) return {IpAddress::parse("127.0.0.1")};
-  std::vector<IpAddress> addresses(std::begin(theirs.addresses), std::end(theirs.addresses));
-  std::erase(addresses, IpAddress{});
-  std::ranges::stable_partition(addresses,
-                                [&](const IpAddress& address) { return !leads_back(mine, theirs, address); });
+  std::vector<IpAddress> addresses;
+  for (const bool last_resort : {false, true}) {
+    for (const IpAddress& address : theirs.addresses) {
+      if (address != IpAddress{} && leads_back(mine, theirs, address) == last_resort)
+        addresses.push_back(address);
+    }
+  }
   return addresses;
 }
 
