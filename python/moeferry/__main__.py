@@ -41,7 +41,7 @@ def _run_as_rank(arguments: list[str]) -> NoReturn:
         _refuse()
     # Python would see Ctrl-C only when the command next calls back.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    # The command has flushed its output. Taking Gloo down would wait for the transfers of a rank that was lost.
+    # The command has flushed its output. Taking Gloo down could wait for a rank that was lost.
     os._exit(run(arguments, _connect, _all_gather))
 
 

@@ -151,7 +151,7 @@ def test_a_failed_measurement_has_no_times_and_gives_status_1(bench):
 
 def test_peers_appear_in_the_table_the_json_and_the_plot(moeferry, tmp_path):
     peers, saved, page = (tmp_path / name for name in ("peers.json", "out.json", "out.html"))
-    peers.write_text(json.dumps({"rows": [PEER, PEER | {"tokens": 64}]}))
+    peers.write_text(json.dumps({"rows": [PEER, PEER | {"tokens": 64}, PEER | {"nodes": 2}]}))
     files = ("--peers", peers, "--save-json", saved, "--html", page)
     done = moeferry("bench", "--device", "cpu", *SMALL, "--tokens", "1,4,16", *ONE_MODE, *files)
     assert "[6/6] 16 tokens: moeferry rank owned" in done.stderr
@@ -159,12 +159,16 @@ def test_peers_appear_in_the_table_the_json_and_the_plot(moeferry, tmp_path):
     report = json.loads(saved.read_text())
     floor = named(report, "floor")[1]
     multiple = 400 / (floor["dispatch_us"] + floor["combine_us"])
-    assert [row["floor_multiple"] for row in named(report, PEER["name"])] == [pytest.approx(multiple), None]
+    assert [row["floor_multiple"] for row in named(report, PEER["name"])] == [
+        pytest.approx(multiple),
+        None,
+        None,
+    ]
     line = next(line for line in done.stdout.splitlines() if PEER["name"] in line)
     assert line.split()[-4:-2] == ["400.0", f"{multiple:.2f}"]
 
     plot = ElementTree.fromstring(page.read_text()).find(".//svg")
-    assert sorted(len(curve.get("points").split()) for curve in plot.iter("polyline")) == [2, 3, 3]
+    assert sorted(len(curve.get("points").split()) for curve in plot.iter("polyline")) == [1, 2, 3, 3]
     assert "Other <library> rank bf16" in [text.text for text in plot.iter("text")]
 
 
