@@ -59,12 +59,13 @@ nb::list to_python(std::span<const Transfer> transfers) {
   return pairs;
 }
 
-/// Runs a part of the network. False if it was interrupted, for which the exchange will soon abort.
+/// Runs a part of the network. False if it was interrupted, for which the exchange will abort.
 template <typename Callback>
 bool call_network(const Callback& callback) {
   const nb::gil_scoped_acquire gil;
   try {
-    return callback();
+    callback();
+    return true;
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception) && Interruption::defer(std::current_exception())) return false;
     // The library keeps errors, and drops them on threads that must not wait for the GIL.
@@ -72,23 +73,22 @@ bool call_network(const Callback& callback) {
   }
 }
 
-bool never_ends(Seconds limit) {
-  std::this_thread::sleep_for(limit);
-  return false;
-}
-
 Network wrap_network(nb::object network) {
   return [start = share(std::move(network))](std::uint64_t channel, std::span<const Transfer> sends,
                                              std::span<const Transfer> receives) -> PendingTransfers {
     std::shared_ptr<PyObject> wait;
-    const bool started = call_network([&] {
-      wait = share(nb::handle(start.get())(channel, to_python(sends), to_python(receives)));
-      return true;
-    });
-    if (!started) return never_ends;
-    return [wait](Seconds limit) {
-      return call_network(
-          [&] { return static_cast<bool>(nb::bool_(nb::handle(wait.get())(limit.count()))); });
+    call_network(
+        [&] { wait = share(nb::handle(start.get())(channel, to_python(sends), to_python(receives))); });
+    return [wait](Seconds limit) mutable {
+      // Interrupted transfers never end, or the call could return before it has seen the interruption.
+      bool ended = false;
+      if (!wait) {
+        std::this_thread::sleep_for(limit);
+      } else if (!call_network(
+                     [&] { ended = static_cast<bool>(nb::bool_(nb::handle(wait.get())(limit.count()))); })) {
+        wait.reset();
+      }
+      return ended;
     };
   };
 }

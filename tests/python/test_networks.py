@@ -1,10 +1,13 @@
 """What carries bytes between CPU nodes: Gloo, mpi4py, or the caller's own function."""
 
 import collections
+import contextlib
+import itertools
 import queue
 import shutil
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -61,7 +64,7 @@ def test_subgroups(device):
 @pytest.mark.parametrize("how", ["timeout", "abort", "ctrl-c"])
 @on("cpu:aabb")
 def test_a_stuck_peer_holds_up_nobody_and_spares_the_group(device, how):
-    with open_exchange(device, timeout=0.5 if how == "timeout" else 20) as ep:
+    with open_exchange(device, timeout=2 if how == "timeout" else 20) as ep:
         batch = Batch(ep)
         previous = signal.signal(signal.SIGINT, signal.default_int_handler)
         if ep.rank == 0 and how != "timeout":
@@ -114,27 +117,57 @@ def open_two_nodes(network_of):
     return each(open_rank, moeferry.Group.threads(2))
 
 
-def test_the_callers_own_network():
-    links, counted = {(0, 1): queue.SimpleQueue(), (1, 0): queue.SimpleQueue()}, collections.Counter()
+class Queues:
+    """A network between two threads."""
 
-    def network_of(rank):
+    def __init__(self):
+        self.links = {(0, 1): queue.SimpleQueue(), (1, 0): queue.SimpleQueue()}
+        self.sent = collections.Counter()
+        self.before_wait = lambda rank: None
+
+    def network_of(self, rank):
         def start(channel, sends, receives):
             for peer, data in sends:
-                links[rank, peer].put(data.copy())
-                counted[rank] += len(data)
+                self.links[rank, peer].put(data.copy())
+                self.sent[rank] += len(data)
+            missing = list(receives)
 
             def wait(seconds):
-                for peer, data in receives:
-                    data[:] = links[peer, rank].get(timeout=20)
-                return True
+                self.before_wait(rank)
+                with contextlib.suppress(queue.Empty):
+                    while missing:
+                        peer, data = missing[0]
+                        data[:] = self.links[peer, rank].get(timeout=seconds)
+                        del missing[0]
+                return not missing
 
             return wait
 
         return start
 
-    exchanges = open_two_nodes(network_of)
+
+def test_the_callers_own_network():
+    queues = Queues()
+    exchanges = open_two_nodes(queues.network_of)
     each(numpy_round_trip, exchanges)
-    assert [ep.stats().network_bytes for ep in exchanges] == [counted[0], counted[1]]
+    assert [ep.stats().network_bytes for ep in exchanges] == [queues.sent[0], queues.sent[1]]
+
+
+def test_ctrl_c_inside_the_network_is_not_lost_when_the_bytes_have_arrived():
+    queues = Queues()
+    main, peer = open_two_nodes(queues.network_of)
+    waits = itertools.count()
+
+    def press_once(rank):
+        if rank == 0 and next(waits) == 1:
+            raise KeyboardInterrupt
+
+    queues.before_wait = press_once
+    with ThreadPoolExecutor(1) as thread:
+        peers_calls = thread.submit(numpy_round_trip, peer)
+        with pytest.raises(KeyboardInterrupt):
+            numpy_round_trip(main)
+        assert isinstance(peers_calls.exception(), moeferry.Aborted)
 
 
 def test_a_missing_or_faulty_network_is_named():

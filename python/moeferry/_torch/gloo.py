@@ -98,7 +98,8 @@ class _Channel(threading.Thread):
         # The thread must be back in Python before the interpreter goes.
         last = _Step((), ())
         self.steps.put(last)
-        last.wait(1.0)
+        with contextlib.suppress(RuntimeError):
+            last.wait(1.0)
 
 
 class GlooNetwork:
