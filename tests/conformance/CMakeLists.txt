@@ -13,11 +13,21 @@ moeferry_warnings(moeferry_conformance)
 
 if(MOEFERRY_SANITIZE)
   # Processes run the same code as threads, and shadow memory would not fit beside gigabytes of rows.
-  add_test(NAME conformance COMMAND moeferry_conformance
-    --gtest_filter=CpuThreads.*:ThreadNodes.*:CpuProcesses.EveryModeTwoRanks:CpuProcesses.MemcheckTwoRanks-*.Huge*)
+  set(wanted CpuThreads.* ThreadNodes.* CpuProcesses.EveryModeTwoRanks CpuProcesses.MemcheckTwoRanks)
+  set(unwanted *.Huge*)
+  if(MOEFERRY_SANITIZE STREQUAL thread)
+    # These vary sizes and arithmetic, not who waits for whom. The other sanitizers run them.
+    list(APPEND unwanted *.Any* *.Bytes*Model* *Code *.EveryTokenTo* *.Fp* *.LargeAlignment* *.ManyTokens*
+      *.MoreRanksThan* *.MostExperts* *.OneToken* *.PreQuantized* *.Quantizing* *.RowsLarger* *.StandardShape*
+      *.Strided* *.SummingOrder* *.UnevenExperts* ThreadNodes.*Eight* ThreadNodes.NodesOfOneRank_3and1)
+  endif()
+  list(JOIN wanted : wanted)
+  list(JOIN unwanted : unwanted)
+  add_test(NAME conformance COMMAND moeferry_conformance --gtest_filter=${wanted}-${unwanted})
   return()
 endif()
-add_test(NAME conformance COMMAND moeferry_conformance)
+# GlooNodes has the cases of ThreadNodes, which is left to the sanitizers.
+add_test(NAME conformance COMMAND moeferry_conformance --gtest_filter=-ThreadNodes.*)
 
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED COMPONENTS CXX)

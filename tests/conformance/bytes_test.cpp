@@ -186,7 +186,7 @@ void check_bytes_of_every_mode(Rank& rank) {
 }
 
 CONFORMANCE_CASE(BytesFollowTheModel, .ranks = 4, .suites = kNodes) { check_bytes_of_every_mode(rank); }
-CONFORMANCE_CASE(BytesFollowTheModelOnUnevenNodes, .ranks = 6, .suites = kThreadNodes | kGlooNodes,
+CONFORMANCE_CASE(BytesFollowTheModelOnUnevenNodes, .ranks = 6, .suites = kGlooNodes,
                  .nodes = {Nodes::kUneven}) {
   check_bytes_of_every_mode(rank);
 }

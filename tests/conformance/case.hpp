@@ -74,9 +74,14 @@ inline std::vector<Scenario> in_some_modes(const Scenario& base, std::int64_t tu
   return some;
 }
 
-/// How often to repeat what one node does `count` times. A call across CPU nodes costs several times as much.
+/// How often to repeat what a plain run on one node does `count` times. Across CPU nodes, and under
+/// ThreadSanitizer, a call costs several times as much.
 inline int repeats(const Rank& rank, int count) {
-  return rank.on_gpu() || rank.seat().node.empty() ? count : (count + 3) / 4;
+  int cost = rank.on_gpu() || rank.seat().node.empty() ? 1 : 4;
+#ifdef __SANITIZE_THREAD__
+  cost += 4;
+#endif
+  return (count + cost - 1) / cost;
 }
 
 inline void both_calls(RoundTrip& trip) {

@@ -139,7 +139,7 @@ CONFORMANCE_CASE(EveryModeEightRanks, .ranks = 8) {
                                      .tight_capacity = true}));
 }
 
-CONFORMANCE_CASE(StandardShape, .ranks = 8, .suites = kThreads | kThreadNodes | kCudaNodes,
+CONFORMANCE_CASE(StandardShape, .ranks = 8, .suites = kThreads | kGlooNodes | kCudaNodes,
                  .nodes = {Nodes::kHalves}) {
   const Scenario standard{.tokens = {rank.on_gpu() ? 48 : 6},
                           .experts = 256,

@@ -3,6 +3,7 @@
 #include <gloo/transport/context.h>
 #include <gloo/transport/tcp/device.h>
 
+#include <csignal>
 #include <future>
 #include <mutex>
 #include <thread>
@@ -107,6 +108,8 @@ class GlooBatch {
 }  // namespace
 
 Network gloo_network(int rank, int size, const Group::AllGather& all_gather, const std::string& address) {
+  // Gloo writes without MSG_NOSIGNAL, so the death of a peer could end this process.
+  std::signal(SIGPIPE, SIG_IGN);
   return [connections = std::make_shared<Connections>(rank, size, all_gather, address)](
              std::uint64_t channel, std::span<const Transfer> sends,
              std::span<const Transfer> receives) -> PendingTransfers {
