@@ -67,6 +67,17 @@ struct Batch {
   bool dropped = false;
 };
 
+/// Batches that have outlived their communicator.
+struct Orphans {
+  static Orphans& never_destroyed() {
+    static auto* const orphans = new Orphans;
+    return *orphans;
+  }
+
+  std::mutex mutex;
+  std::list<Batch> batches;
+};
+
 /// A private duplicate of a communicator, and what is under way on it.
 class Communicator : public std::enable_shared_from_this<Communicator> {
  public:
@@ -95,11 +106,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     if (!running()) return;
     if (may_call()) sweep();
     if (!batches_.empty()) {
-      // Open MPI cannot cancel a send, and may read its bytes until MPI_Finalize.
-      static auto* const kept = new std::list<Batch>;
-      static std::mutex kept_mutex;
-      const std::lock_guard lock(kept_mutex);
-      kept->splice(kept->end(), batches_);
+      const std::lock_guard lock(orphans_.mutex);
+      orphans_.batches.splice(orphans_.batches.end(), batches_);
     } else if (may_call() && !has_strays_) {
       MPI_Comm_free(&comm_);
     }
@@ -275,6 +283,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     });
   }
 
+  // Open MPI cannot cancel a send, and may read its bytes until MPI_Finalize, which may run during exit.
+  Orphans& orphans_ = Orphans::never_destroyed();
   MPI_Comm comm_ = MPI_COMM_NULL;
   int rank_ = 0;
   int size_ = 0;
