@@ -5,7 +5,7 @@ if(MOEFERRY_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cpp cuda/*.cu)
   list(APPEND sources ${cuda_sources})
 else()
-  list(FILTER sources EXCLUDE REGEX "/(memory/cuda_[a-z_]*|net/nccl_(hop|communicator))\\.cpp$")
+  list(FILTER sources EXCLUDE REGEX "/(memory/cuda_[a-z_]*|net/nccl_(hop|communicator|backlog))\\.cpp$")
 endif()
 
 add_library(moeferry_static STATIC ${sources})

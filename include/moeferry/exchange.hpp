@@ -60,7 +60,8 @@ struct Stats {
   std::uint64_t calls = 0;
   /// Rows received by each expert id, over all dispatches that were not repeats; 0 for other ranks' experts.
   std::vector<std::uint64_t> tokens_per_expert;
-  /// Time spent waiting for each rank to enter a call.
+  /// Time spent waiting for each rank to enter a call. Across nodes it leaves out the waits inside the
+  /// network.
   std::vector<double> wait_seconds;
   /// Sent to other nodes, with all metadata and padding, by calls that succeeded.
   std::uint64_t network_bytes = 0;
@@ -98,7 +99,8 @@ class Exchange {
   /// which is that dispatch's `x`. Work queued after this may write it. Ask again before rewriting it.
   Array combine_buffer(const Matrix& dispatched_x, DType dtype, std::int64_t hidden, Stream stream = nullptr);
 
-  /// Waits for this rank's queued eager calls, then throws the error of any call that has failed.
+  /// Waits for this rank's queued eager calls, then throws the error of any call that has failed. Let the
+  /// replays of graphs end first.
   void check();
   /// Also waits for this rank's queued eager calls.
   Stats stats();

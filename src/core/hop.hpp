@@ -49,6 +49,9 @@ class Hop {
   /// Later work on `stream` sees the lane's receives and may overwrite its sends, unless the hop was halted.
   virtual void finish(int lane, Stream stream) = 0;
 
+  /// False while an eager shipment that overlaps is waiting on the device. Never blocks.
+  virtual bool idle() { return true; }
+
   /// The device reads ParcelHead::bytes, and ships nothing for a call that has failed or is void. So the host
   /// gains nothing by waiting for the counts, and the hop never needs restart().
   virtual bool steered_by_device() const noexcept { return false; }

@@ -7,6 +7,7 @@
 
 #include "cuda/kernels.hpp"
 #include "cuda/resources.hpp"
+#include "memory/cuda_graph.hpp"
 #include "memory/cuda_status.hpp"
 #include "protocol/lean.hpp"
 
@@ -234,7 +235,7 @@ class CudaBackend final : public Backend {
     if (status != cudaStreamCaptureStatusActive) return eager_;
     if (capture_.exchange(capture + 1) != capture + 1) {
       captured_.forget();
-      gpu::keep_alive_with(graph, resources_);
+      keep_alive_with(graph, resources_);
     }
     return captured_;
   }

@@ -1,8 +1,6 @@
 #include "cuda/resources.hpp"
 
 #include <cstring>
-#include <system_error>
-#include <thread>
 
 #include "memory/cuda_status.hpp"
 
@@ -60,25 +58,6 @@ Resources::~Resources() {
     if (pool) log_cuda(cudaMemPoolDestroy(pool), "destroy a memory pool");
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): without its device, the memory is gone already.
   }
-}
-
-void keep_alive_with(cudaGraph_t graph, const std::shared_ptr<Resources>& resources) {
-  using Share = std::shared_ptr<Resources>;
-  // CUDA calls this on a thread of its own, which may not call CUDA.
-  const auto drop = [](void* share) {
-    try {
-      std::thread([share] { delete static_cast<Share*>(share); }).detach();
-    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): a leak is the only safe way out.
-    }
-  };
-  auto share = std::make_unique<Share>(resources);
-  cudaUserObject_t object = nullptr;
-  check_cuda(cudaUserObjectCreate(&object, share.get(), drop, 1, cudaUserObjectNoDestructorSync),
-             "tie the exchange to a graph");
-  share.release();  // NOLINT(bugprone-unused-return-value): `object` owns it now.
-  const cudaError_t status = cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove);
-  if (status != cudaSuccess) cudaUserObjectRelease(object);
-  check_cuda(status, "tie the exchange to a graph");
 }
 
 }  // namespace moeferry::gpu

@@ -34,6 +34,4 @@ class Resources {
   std::shared_ptr<void> mappings_;
 };
 
-void keep_alive_with(cudaGraph_t graph, const std::shared_ptr<Resources>& resources);
-
 }  // namespace moeferry::gpu

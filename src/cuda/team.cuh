@@ -139,7 +139,9 @@ MOEFERRY_DEVICE void run_kernel(const Launch& launch, const Call& call, Body&& b
   Block<Team<Number, kScope>> block{team, call, launch.call.header};
   const Outcome outcome = run_block(block, body);
   if (outcome != Outcome::kDone) [[unlikely]] {
-    spoil_outputs(block, outcome == Outcome::kBroken);
+    // The host queues no more legs if a meeting that it waits for fails.
+    if (!team.spans_nodes() || leg->last || call.host_ticket != 0)
+      spoil_outputs(block, outcome == Outcome::kBroken);
     // The CPU needs none of this: there the host learns of it before it ships anything.
     if (team.spans_nodes() && outcome == Outcome::kBroken) spoil_parcels(block, *leg);
   }

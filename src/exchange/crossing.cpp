@@ -29,6 +29,7 @@ Crossing::Crossing(Turn& turn, Call& call, const RoutingShape* shape)
   leg_.nodes = state_.topology.nodes();
   leg_.parcels = state_.parcels;
   leg_.hop_strands = !turn.on_cpu() && !hop_.steered_by_device();
+  leg_.generation = state_.turns.hop_generation;
   call_.round_tokens = 1;
   if (call_.op != Op::kDispatch) call_.header[kFieldHostWait] = waits_;
   if (!shape) return;

@@ -132,9 +132,10 @@ void Lifecycle::catch_up() {
 }
 
 Standing Lifecycle::standing() {
-  // On a GPU the start may itself still be waiting. A device that has failed is for the caller to report.
+  // On a GPU the start, or its transfers, may still be waiting. A device that has failed is for the caller to
+  // report.
   bool parked = false;
-  if (parked_) error_of([&] { parked = backend_->idle(); });
+  if (parked_) error_of([&] { parked = backend_->idle() && backend_->hop->idle(); });
   return Standing::of(*backend_, parked);
 }
 

@@ -77,9 +77,8 @@ std::string describe_fault(int rank, const std::uint32_t* header) {
     case kFaultOutgrewMailbox:
       return text("the handle on rank ", rank, " routes more tokens of some rank than split_tokens allows");
     case kFaultStaleGraph:
-      return text("the header of rank ", rank,
-                  " did not cross the network, because this CUDA graph was captured before an earlier call "
-                  "failed; capture it again");
+      return text("rank ", rank,
+                  " replayed a CUDA graph that was captured before an earlier call failed; capture it again");
     case kFaultForeignHandle:
       return text("the arrays of the handle on rank ", rank, " do not belong to its shape");
     default:

@@ -31,7 +31,8 @@ void Turn::raise_errors() {
   for (const Unfinished& split : turns.unfinished) turns.abandoned.push_back(split.ticket);
   finish_through(turns.last_ticket);
   Call resume{.op = Op::kResume, .starts = false};
-  backend_->run(resume, 1, backend_->own_stream());
+  // Behind any replay that is still void on the caller's stream.
+  backend_->run(resume, 1, stream_);
   // A graph may be replayed next, on any stream.
   await_idle();
   error->raise();
@@ -46,7 +47,10 @@ bool Turn::resume_hop() const {
       return load_acquire(&monitor.left) == load_acquire(&monitor.entered) &&
              static_cast<Word>(hop.restarts()) >= load_acquire(&monitor.stranded);
     });
+    // The rest of a graph's replay must stay void.
+    if (!on_cpu()) backend_->drain();
     hop.resume();
+    state_.turns.hop_generation = load_acquire(&monitor.stranded);
   });
 }
 

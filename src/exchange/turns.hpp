@@ -29,6 +29,7 @@ struct Unfinished {
 struct Turns {
   std::deque<Unfinished> unfinished;  ///< Oldest first; at most two, or across nodes one.
   Ticket last_ticket = 0;
+  Word hop_generation = 0;  ///< See Leg::generation.
   /// Split calls that were unfinished when an error was last thrown.
   std::vector<Ticket> abandoned;
   int next_zero_copy_slot = 0;

@@ -12,6 +12,7 @@ namespace moeferry {
 class Lanes {
  public:
   Lanes() {
+    check_cuda(cudaGetDevice(&device_), "find the current device");
     int least = 0;
     int greatest = 0;
     check_cuda(cudaDeviceGetStreamPriorityRange(&least, &greatest), "find the stream priorities");
@@ -39,6 +40,10 @@ class Lanes {
     check_cuda(cudaStreamWaitEvent(side_, event), "start a transfer");
     queue(side_);
     check_cuda(cudaEventRecord(event, side_), "start a transfer");
+    cudaStreamCaptureStatus capture{};
+    check_cuda(cudaStreamIsCapturing(side_, &capture), "start a transfer");
+    if (capture == cudaStreamCaptureStatusNone)
+      check_cuda(cudaEventRecord(events_[kLastEager], side_), "start a transfer");
   }
 
   void finish(int lane, Stream stream) const {
@@ -46,9 +51,20 @@ class Lanes {
     check_cuda(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), events_[lane]), "finish a transfer");
   }
 
+  /// From any thread.
+  bool idle() const {
+    const OnDevice on_device(device_);
+    const BesideCaptures beside_captures;
+    return cudaEventQuery(events_[kLastEager]) != cudaErrorNotReady;
+  }
+
  private:
+  /// After the events of the two lanes, which cannot be queried once they have been captured.
+  static constexpr int kLastEager = 2;
+
+  int device_ = 0;
   cudaStream_t side_ = nullptr;
-  std::array<cudaEvent_t, 2> events_{};
+  std::array<cudaEvent_t, 3> events_{};
   std::array<bool, 2> forked_{};
 };
 

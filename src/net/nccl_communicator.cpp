@@ -36,6 +36,7 @@ void tear_down(std::function<void()> work) {
 }  // namespace
 
 NcclCommunicator::~NcclCommunicator() {
+  *aborted_ = true;
   void* handle = handle_;
   if (handle == nullptr) return;
   // A peer that closes later, or a graph that is still alive, holds the finalize up until this abort.
@@ -61,29 +62,29 @@ void NcclCommunicator::connect(const std::string& invitation, int rank, int rank
   handle_ = handle;
   // Registered after CUDA's and NCCL's own handlers, so that it runs before them.
   [[maybe_unused]] static const int registered = std::atexit(await_teardowns);
-  if (aborted_) return abort_now();
+  if (aborted()) return abort_now();
   use([this](void* /*communicator*/) { complete(NcclLibrary::kInProgress, "ncclCommInitRank"); });
 }
 
 void NcclCommunicator::use(const std::function<void(void*)>& work) {
   const std::lock_guard lock(mutex_);
-  if (aborted_) return;
+  if (aborted()) return;
   const OnDevice on_device(device_);
   try {
     work(handle_);
   } catch (const SystemError&) {
-    if (!aborted_) throw;
+    if (!aborted()) throw;
   }
 }
 
 void NcclCommunicator::complete(int result, const char* call) const {
-  while (result == NcclLibrary::kInProgress && !aborted_)
+  while (result == NcclLibrary::kInProgress && !aborted())
     nccl.check(nccl.async_error(handle_, &result), call);
   nccl.check(result, call);
 }
 
 void NcclCommunicator::abort() noexcept {
-  if (aborted_.exchange(true)) return;
+  if (aborted_->exchange(true)) return;
   tear_down([self = shared_from_this()] { self->abort_now(); });
 }
 
@@ -92,19 +93,19 @@ void NcclCommunicator::abort_now() {
   if (handle == nullptr) return;
   check_cuda(cudaSetDevice(device_), "select the exchange's device");
   const BesideCaptures beside_captures;
-  // A launch blocks inside NCCL once the GPU's queue is full. Revoking frees that thread, and no memory.
-  std::unique_lock lock(mutex_, 100ms);
-  if (!lock && nccl.revoke != nullptr) {
-    nccl.revoke(handle, 0);
-    (void)lock.try_lock_for(1s);
-  }
-  if (lock) lock.unlock();
+  // In a group, the abort only raises its flag, which frees a caller that is blocked inside NCCL. The end
+  // frees.
+  nccl.group_start();
   nccl.abort(handle);
+  {
+    const std::lock_guard callers_have_left(mutex_);
+  }
+  nccl.group_end();
 }
 
 std::optional<Error> NcclCommunicator::failure() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || aborted_ || handle_ == nullptr) return std::nullopt;
+  if (!lock || aborted() || handle_ == nullptr) return std::nullopt;
   return error_of([this] {
     int state = NcclLibrary::kSuccess;
     nccl.check(nccl.async_error(handle_, &state), "ncclCommGetAsyncError");

@@ -33,7 +33,9 @@ class NcclCommunicator : public std::enable_shared_from_this<NcclCommunicator> {
 
   /// Makes its kernels end, queued and captured ones too. Never blocks.
   void abort() noexcept;
-  bool aborted() const noexcept { return aborted_; }
+  bool aborted() const noexcept { return *aborted_; }
+  /// Also set once the communicator is gone.
+  std::shared_ptr<const std::atomic<bool>> stop_flag() const { return aborted_; }
   /// Never blocks.
   std::optional<Error> failure();
 
@@ -43,9 +45,9 @@ class NcclCommunicator : public std::enable_shared_from_this<NcclCommunicator> {
   void abort_now();
 
   int device_;
-  std::atomic<bool> aborted_ = false;
+  std::shared_ptr<std::atomic<bool>> aborted_ = std::make_shared<std::atomic<bool>>(false);
   /// Held while NCCL uses `handle_`, which an abort frees.
-  std::timed_mutex mutex_;
+  std::mutex mutex_;
   std::atomic<void*> handle_ = nullptr;
 };
 

@@ -9,6 +9,7 @@
 #include "group/system.hpp"
 #include "net/hops.hpp"
 #include "net/lanes.hpp"
+#include "net/nccl_backlog.hpp"
 #include "net/nccl_communicator.hpp"
 
 namespace moeferry {
@@ -77,14 +78,17 @@ class NcclHop final : public Hop {
         arena_(setup.backend.arenas().mappings, setup.backend.arenas().base[rank_]),
         backend_(setup.backend),
         poll_(setup.poll),
+        backlog_(setup.topology.nodes() + most_carried(setup.topology) - 2, setup.poll),
         current_(communicator),
         newest_(std::move(communicator)) {}
 
   void start(const Shipment& shipment, Stream on) override {
     const OnDevice on_device(device_);
     try {
-      lanes_.start(shipment, on,
-                   [&](cudaStream_t stream) { queue_transfers(*current_, arena_.get(), shipment, stream); });
+      lanes_.start(shipment, on, [&](cudaStream_t stream) {
+        backlog_.admit(stream, current_->stop_flag(),
+                       [&] { queue_transfers(*current_, arena_.get(), shipment, stream); });
+      });
     } catch (const SystemError& error) {
       if (backend_.capturing(on)) throw;
       await_verdict(error);
@@ -95,6 +99,8 @@ class NcclHop final : public Hop {
     const OnDevice on_device(device_);
     lanes_.finish(lane, stream);
   }
+
+  bool idle() override { return lanes_.idle(); }
 
   void halt() noexcept override {
     const std::lock_guard lock(mutex_);
@@ -160,6 +166,7 @@ class NcclHop final : public Hop {
   std::shared_ptr<std::byte> arena_;
   Backend& backend_;
   std::function<void()> poll_;
+  NcclBacklog backlog_;
   Lanes lanes_;
   /// The calling thread's. Void calls must not reach the next communicator, where they would not pair up.
   std::shared_ptr<NcclCommunicator> current_;

@@ -75,7 +75,6 @@ NcclMessaging::NcclMessaging() : NcclLibrary(load_nccl()) {
   bind(send, "ncclSend");
   bind(receive, "ncclRecv");
   bind(last_error, "ncclGetLastError");
-  bind(revoke, "ncclCommRevoke");
 }
 
 void* NcclMessaging::find(const char* name) const { return dlsym(handle, name); }

@@ -49,7 +49,6 @@ struct NcclMessaging : NcclLibrary {
   int (*send)(const void* data, std::size_t count, int type, int peer, void* communicator, void* stream);
   int (*receive)(void* data, std::size_t count, int type, int peer, void* communicator, void* stream);
   const char* (*last_error)(void* communicator);
-  int (*revoke)(void* communicator, int flags);  ///< May be null.
 };
 
 /// Such as "2.28.9".

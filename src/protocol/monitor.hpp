@@ -70,6 +70,7 @@ struct Private {
   Word blocks_done;
   /// Across nodes: the leg that last looked at Monitor::halt, and in the lowest bit what it saw.
   Word halt_finding;
+  Word stranded;  ///< As in Monitor.
   std::int32_t masked[kMaxRanks];
   /// Each block's counts while a large batch is planned.
   std::int32_t tallies[kTallyWords];

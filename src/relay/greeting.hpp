@@ -41,9 +41,19 @@ MOEFERRY_HD bool plan_across_nodes(const Block<Team>& b, const Leg& leg) {
 }
 
 template <class Team>
+MOEFERRY_HD bool is_stale(const Block<Team>& b, const Leg& leg) {
+  return leg.generation != load_relaxed(&b.local().stranded);
+}
+
+template <class Team>
 MOEFERRY_HD Outcome greet(const Block<Team>& b, const Leg& leg) {
   const Call& call = b.call;
   if (call.op == Op::kDispatch && !plan_across_nodes(b, leg)) return Outcome::kBroken;
+  if (is_stale(b, leg)) {
+    b.team.sync();
+    if (b.is_first_thread()) b.state().header[kFieldFault] = kFaultStaleGraph;
+    b.team.sync();
+  }
   post_header(b);
   const bool has_rows = call.moves_rows() && b.state().header[kFieldFault] == kNoFault;
   each_node_of_block(b, leg, [&](int node, Greeting& greeting) {
@@ -65,9 +75,10 @@ MOEFERRY_HD Outcome greet(const Block<Team>& b, const Leg& leg) {
 template <class Team>
 MOEFERRY_HD void pass_on_greeting(const Block<Team>& b, const Leg& leg, int source) {
   Greeting& greeting = greeting_at(b, leg.parcels.greeting_in(leg.locations[source].box));
-  if (greeting.head.spoiled) return;
-  // A graph's transfers do nothing once their communicator has been restarted.
-  const bool arrived = greeting.number == b.number;
+  // What an aborted communicator delivers, if anything, means nothing.
+  const bool arrived = !is_stale(b, leg);
+  if (arrived && (greeting.head.spoiled || greeting.number != b.number)) return;
+
   const int room = (leg.parcels.greeting_bytes - static_cast<int>(sizeof(Greeting))) / 4;
   const bool plans = arrived && greeting.header[kFieldOp] == static_cast<std::uint32_t>(Op::kDispatch);
   const int buckets = plans ? smaller<unsigned>(b.ranks() + greeting.header[kFieldExperts], room) : 0;
@@ -109,7 +120,7 @@ MOEFERRY_HD void note_stranded_parcels(const Block<Team>& b) {
   b.each(b.ranks(),
          [&](int q) { queued_blind |= HeaderWord::value(header_word(b, q, kFieldHostWait)) == 0; });
   if (!b.team.any(queued_blind) || !b.is_first_thread()) return;
-  store_release(&b.monitor().stranded, load_relaxed(&b.monitor().stranded) + 1);
+  store_release(&b.monitor().stranded, add_acquire_release(&b.local().stranded, 1) + 1);
 }
 
 template <class Team>

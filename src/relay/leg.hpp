@@ -67,6 +67,8 @@ struct Leg {
   std::int64_t padded_bytes = 0;
   /// A rank that does not wait on the host queues parcels that cannot be called back.
   bool hop_strands = false;
+  /// Monitor::stranded when the hop last resumed. A graph keeps the old value, and the old connection.
+  Word generation = 0;
 
   int node = 0;
   int nodes = 0;

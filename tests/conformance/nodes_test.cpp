@@ -182,7 +182,8 @@ CONFORMANCE_CASE(GraphFromBeforeAFailure, .suites = kAll) {
       eager.run();
       if (restarts_after_failures(exchange)) {
         require_error(exchange, {Status::kInvalidArgument}, {"graph", "captur"}, [&] {
-          replay();
+          // NCCL's host nodes would run out of entries on the way, with no proxy thread to return them.
+          for (int i = 0; i < 300; ++i) replay();
           rank.queue().synchronize();
         });
       } else {

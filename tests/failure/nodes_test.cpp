@@ -137,6 +137,30 @@ TEST_P(AcrossNodes, AFrozenRankIsNamedAtTheDeadlineAndLeftOut) {
   });
 }
 
+// Each takes more entries than NCCL has for transfers that are ahead of the GPU.
+TEST_P(AcrossNodes, AnAbortEndsALongGraphAndAHostThatIsFarAhead) {
+  run(kLongTimeout, [](const Member& me, Traffic& traffic, Exchange& exchange) {
+    const auto barriers = [&] {
+      for (int call = 0; call < 1200; ++call) exchange.barrier(traffic.queue().stream());
+    };
+    const std::function<void()> replay = traffic.queue().capture(barriers);
+    me.meet();
+    if (me.rank == 3) {
+      sleep_seconds(0.5);
+      exchange.abort();
+    }
+    const auto run_ahead = [&] {
+      me.rank == 0 ? barriers() : replay();
+      traffic.queue().synchronize();
+      exchange.check();
+    };
+    if (me.rank != 3) {
+      EXPECT_TRUE(fails(run_ahead, Status::kAborted, {3}));
+    }
+    traffic.queue().synchronize();
+  });
+}
+
 TEST_P(AcrossNodes, AnAbsentRankIsNamedAtTheDeadline) {
   run(short_timeout(), [](const Member& me, Traffic& traffic, Exchange& exchange) {
     if (me.rank == 3) me.meet();

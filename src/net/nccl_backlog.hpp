@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <atomic>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <vector>
+
+namespace moeferry {
+
+/// NCCL hands each transfer to its proxy thread through a pool of 2048 entries. When that is empty it spins,
+/// also after an abort has ended the proxy, and so would hang a caller or a graph for good. This keeps the
+/// pool from running out: only a few shipments are ahead of the GPU, and a graph hands over none after an
+/// abort. Make and use it with its device selected.
+class NcclBacklog {
+ public:
+  using StopFlag = std::shared_ptr<const std::atomic<bool>>;
+
+  /// `parcels`: the most of a shipment, in both directions together.
+  NcclBacklog(int parcels, std::function<void()> poll);
+  NcclBacklog(const NcclBacklog&) = delete;
+  NcclBacklog& operator=(const NcclBacklog&) = delete;
+  ~NcclBacklog();
+
+  /// `queue()` queues one shipment on `stream`, through a communicator that `stopped` belongs to.
+  void admit(cudaStream_t stream, const StopFlag& stopped, const std::function<void()>& queue);
+
+ private:
+  using Nodes = std::vector<cudaGraphNode_t>;
+  struct Gate;
+
+  void await_room(const std::atomic<bool>& stopped) const;
+  void guard_host_nodes(cudaGraph_t graph, const Nodes& ends, const StopFlag& stopped);
+
+  std::function<void()> poll_;
+  /// The ends of the latest eager shipments, as a ring.
+  std::vector<cudaEvent_t> ends_;
+  std::size_t oldest_ = 0;
+
+  unsigned long long capture_ = 0;
+  std::deque<Nodes> captured_ends_;
+  std::shared_ptr<std::deque<Gate>> gates_;
+};
+
+}  // namespace moeferry
