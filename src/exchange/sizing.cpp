@@ -91,7 +91,7 @@ ArenaSizes sizes_across_nodes(const Options& options, const Topology& topology) 
   } else {
     const std::int64_t tokens = std::max(options.max_tokens, options.split_tokens);
     const std::int64_t round = std::min(tokens, round_bytes(options.device.kind) / row);
-    // A decode step takes one round, even with the reduction at home.
+    // Among a few nodes, a decode step then takes one round even with the reduction at home.
     const std::int64_t decode = product({std::min(tokens, kMailedTokens), token_at_home});
     const std::int64_t terms = round * std::min(options.top_k, largest_node(topology)) * row;
     parcel = std::min(std::max({round * labelled_row, decode, kMiB}), kLargestStage / (4 * boxes));

@@ -182,8 +182,7 @@ CONFORMANCE_CASE(GraphFromBeforeAFailure, .suites = kAll) {
       eager.run();
       if (restarts_after_failures(exchange)) {
         require_error(exchange, {Status::kInvalidArgument}, {"graph", "captur"}, [&] {
-          // NCCL's host nodes would run out of entries on the way, with no proxy thread to return them.
-          for (int i = 0; i < 300; ++i) replay();
+          replay();
           rank.queue().synchronize();
         });
       } else {

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "core/hop.hpp"
 #include "core/text.hpp"
 #include "gloo_group.hpp"
 #include "group/system.hpp"
@@ -52,7 +53,7 @@ class AcrossNodes : public ::testing::TestWithParam<Cluster> {
       }
       Traffic traffic(GetParam().kind, me.rank);
       Exchange exchange = construct(me, traffic, timeout);
-      ASSERT_EQ(exchange.topology().nodes(), 2);
+      ASSERT_EQ(exchange.topology().nodes(), GetParam().nodes == verify::Nodes::kEachAlone ? kRanks : 2);
       traffic.round_trip(exchange);
       me.meet();
       body(me, traffic, exchange);
@@ -61,6 +62,7 @@ class AcrossNodes : public ::testing::TestWithParam<Cluster> {
 };
 
 class SplitAcrossNodes : public AcrossNodes {};
+class FarAhead : public AcrossNodes {};
 
 TEST_P(AcrossNodes, SurvivorsNameAKilledRankAndShrink) {
   run(kLongTimeout, [](const Member& me, Traffic& traffic, Exchange& exchange) {
@@ -91,8 +93,7 @@ TEST_P(AcrossNodes, SurvivorsNameAKilledRankAndShrink) {
   });
 }
 
-// On a GPU, rank 0 gives up before it has packed, but its transfer to rank 2 is queued already.
-TEST_P(AcrossNodes, ARankThatGaveUpShipsNoRowsOfAnEarlierCall) {
+TEST_P(AcrossNodes, ADeathInMidCombinePoisonsEveryOutput) {
   run(kLongTimeout, [](const Member& me, Traffic& traffic, Exchange& first) {
     first.close();
     bool dies_while_waiting = false;
@@ -134,30 +135,6 @@ TEST_P(AcrossNodes, AFrozenRankIsNamedAtTheDeadlineAndLeftOut) {
     exchange = exchange.shrink();
     EXPECT_EQ(exchange.original_ranks(), (Ranks{0, 1, 3}));
     traffic.round_trip(exchange);
-  });
-}
-
-// Each takes more entries than NCCL has for transfers that are ahead of the GPU.
-TEST_P(AcrossNodes, AnAbortEndsALongGraphAndAHostThatIsFarAhead) {
-  run(kLongTimeout, [](const Member& me, Traffic& traffic, Exchange& exchange) {
-    const auto barriers = [&] {
-      for (int call = 0; call < 1200; ++call) exchange.barrier(traffic.queue().stream());
-    };
-    const std::function<void()> replay = traffic.queue().capture(barriers);
-    me.meet();
-    if (me.rank == 3) {
-      sleep_seconds(0.5);
-      exchange.abort();
-    }
-    const auto run_ahead = [&] {
-      me.rank == 0 ? barriers() : replay();
-      traffic.queue().synchronize();
-      exchange.check();
-    };
-    if (me.rank != 3) {
-      EXPECT_TRUE(fails(run_ahead, Status::kAborted, {3}));
-    }
-    traffic.queue().synchronize();
   });
 }
 
@@ -268,6 +245,66 @@ std::string name_cluster(const ::testing::TestParamInfo<Cluster>& test) {
 INSTANTIATE_TEST_SUITE_P(, AcrossNodes, ::testing::Values(kCpuHalves, kCpuLastApart, kGpuHalves),
                          name_cluster);
 INSTANTIATE_TEST_SUITE_P(, SplitAcrossNodes, ::testing::Values(kCpuHalves, kGpuHalves), name_cluster);
+
+// A barrier takes 6 of NCCL's 2048 entries for transfers that are ahead of the GPU.
+TEST_P(FarAhead, AnAbortEndsALongGraphAndALongRunOfEagerCalls) {
+  run(kLongTimeout, [](const Member& me, Traffic& traffic, Exchange& exchange) {
+    const auto barriers = [&] {
+      for (int call = 0; call < 400; ++call) exchange.barrier(traffic.queue().stream());
+    };
+    const std::function<void()> work = me.rank == 0 ? traffic.queue().capture(barriers) : barriers;
+    me.meet();
+    if (me.rank >= 2) {
+      sleep_seconds(0.5);
+      if (me.rank == 3) exchange.abort();
+    } else {
+      const auto run_ahead = [&] {
+        work();
+        traffic.queue().synchronize();
+        exchange.check();
+      };
+      EXPECT_TRUE(fails(run_ahead, Status::kAborted, {3}));
+    }
+    traffic.queue().synchronize();
+    me.meet();
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(, FarAhead, ::testing::Values(Cluster{DeviceKind::kCuda, verify::Nodes::kEachAlone}),
+                         [](const auto& /*info*/) { return "Gpu4x1"; });
+
+// A GPU that gives up marks its parcels, since their transfers are queued already.
+TEST(Parcels, OneThatIsMarkedAsSpoiledNeverBecomesAResult) {
+  // After the greeting and the parcel of a dispatch, and the greeting of a combine.
+  for (const int spoiled_shipment : {1, 3}) {
+    run_job(2, [&](const Member& me) {
+      std::signal(SIGPIPE, SIG_IGN);
+      const Network gloo = verify::gloo_network(me.rank, me.size, me.all_gather({}));
+      int shipment = 0;
+      Group group = me.group();
+      group.set_network(
+          [&](std::uint64_t channel, std::span<const Transfer> sends, std::span<const Transfer> receives) {
+            if (shipment++ == spoiled_shipment && me.rank == 0)
+              reinterpret_cast<ParcelHead*>(sends[0].data.get())->spoiled = 1;
+            return gloo(channel, sends, receives);
+          });
+      Traffic traffic(DeviceKind::kCpu, me.rank);
+      Options options = traffic.options(1);
+      options.node = text(me.rank);
+      me.meet();
+      Exchange exchange(group, options);
+      const auto calls = [&] {
+        traffic.dispatch(exchange);
+        if (spoiled_shipment == 3) traffic.combine(exchange);
+      };
+      if (me.rank == 0) calls();
+      if (me.rank == 1) {
+        EXPECT_TRUE(fails(calls, Status::kPeerTimeout, {0}));
+      }
+      me.meet();
+    });
+  }
+}
 
 TEST(Close, AcrossNodesLeavesNothingBehind) {
   run_job(4, [](const Member& me) {
