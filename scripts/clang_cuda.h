@@ -4,3 +4,6 @@
 
 template <class T>
 __device__ void __stwb(T* address, T value);  // NOLINT(bugprone-reserved-identifier)
+
+// NCCL's headers use it.
+#define typeof __typeof__  // NOLINT(readability-identifier-naming)

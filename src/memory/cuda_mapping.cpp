@@ -20,14 +20,14 @@ CUmemAllocationProp shareable_on(int device) {
   return properties;
 }
 
+}  // namespace
+
 bool has_gpudirect_rdma(int device) {
   int supported = 0;
   return CudaDriver::get().attribute(&supported, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
                                      device) == CUDA_SUCCESS &&
          supported != 0;
 }
-
-}  // namespace
 
 std::size_t granule_of(int device) {
   const CudaDriver& driver = CudaDriver::get();

@@ -22,6 +22,8 @@ class InContext {
   OnDevice on_device_;
 };
 
+bool has_gpudirect_rdma(int device);
+
 /// Sizes of allocations and mappings on `device` are multiples of this.
 std::size_t granule_of(int device);
 

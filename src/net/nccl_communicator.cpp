@@ -24,7 +24,8 @@ void await_teardowns() {
   while (teardowns_running > 0 && !deadline.passed()) std::this_thread::sleep_for(1ms);
 }
 
-/// Nobody is left to hear of its errors.
+}  // namespace
+
 void tear_down(std::function<void()> work) {
   ++teardowns_running;
   const Errand errand(Errand::Where::kOnThread, "ending a communicator", [work = std::move(work)] {
@@ -32,8 +33,6 @@ void tear_down(std::function<void()> work) {
     --teardowns_running;
   });
 }
-
-}  // namespace
 
 NcclCommunicator::~NcclCommunicator() {
   *aborted_ = true;

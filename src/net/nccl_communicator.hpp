@@ -51,6 +51,9 @@ class NcclCommunicator : public std::enable_shared_from_this<NcclCommunicator> {
   std::atomic<void*> handle_ = nullptr;
 };
 
+/// Runs `work` in the background; the process waits briefly for it at exit. Nobody hears of its errors.
+void tear_down(std::function<void()> work);
+
 /// Collective. Loads NCCL, and connects a communicator within the mesh's deadline.
 std::shared_ptr<NcclCommunicator> connect_nccl(Mesh& mesh, int device);
 

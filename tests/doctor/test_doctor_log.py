@@ -153,6 +153,16 @@ def test_libfabric_is_not_always_efa():
     read(lines, "--expect-network", "EFA").assert_fails("log.libfabric-over-tcp", "log.network-mismatch")
 
 
+@pytest.mark.parametrize(("backend", "named"), [("Loopback", "Loopback"), ("none", None)])
+def test_a_proxy_plugin_is_skipped_and_then_used_through_rma(backend, named):
+    lines = FIRST.info(
+        "GIN/Plugin: Loaded gin plugin Loopback (v13)",
+        "GIN/Plugin: Skipping external proxy plugin Loopback index 0; "
+        f"using NCCL GIN proxy over RMA backend {backend}",
+    )
+    assert read(lines + FIRST.init())["log"]["processes"][0]["gin"] == named
+
+
 def test_a_loaded_gin_plugin_is_not_a_used_one():
     failure = FIRST.warn("NET/OFI Failed to initialize GDRCopy: Failed to open gdr handle")
     failure += FIRST.info("GIN/Plugin: Failed to initialize any GIN plugin")

@@ -83,6 +83,7 @@ struct ProcessLog {
   int64_t gin_abi = 0;
   Strings gin_loaded;
   Strings gin_skipped;
+  std::string gin_proxy;
   bool gin_requested = false;
   Quote gin_failure;
   Quote gin_failure_cause;

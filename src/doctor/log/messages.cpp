@@ -72,6 +72,9 @@ void read_gin_plugin(std::string_view text, const Record& record, Location at, P
   } else if (skip(text, "Skipping plugin ") || skip(text, "Skipping external proxy plugin ")) {
     remember(process.gin_skipped, before(text, " index "));
     process.gin_requested = process.gin_requested || contains(text, "NCCL_GIN_TYPE=");
+    const std::string_view backend = after(text, "over RMA backend ");
+    if (!backend.empty() && backend != "none" && !record.precedes_splice)
+      process.gin_proxy = backend.substr(0, 100);
   } else if (begins(text, "Failed to initialize any")) {
     process.gin_failure.keep_first(record.message, at);
   } else if (is_load_failure(text)) {
@@ -225,6 +228,8 @@ void conclude_transport(ProcessLog& process) {
   for (const std::string& name : process.gin_loaded) {
     if (process.gin.empty() && !process.gin_failure && !has(process.gin_skipped, name)) process.gin = name;
   }
+  // They skip a proxy plugin too, and then drive it through the RMA interface.
+  if (process.gin.empty() && !process.gin_failure) process.gin = process.gin_proxy;
   if (!has(process.gin_loaded, process.gin) || process.gin_loaded.size() > 1) process.gin_abi = 0;
 }
 

@@ -1,0 +1,14 @@
+// Takes the place of gin_hop.cpp in a build that lacks NCCL's headers.
+
+#include "net/hops.hpp"
+
+namespace moeferry {
+
+std::shared_ptr<Hop> make_gin_hop(const HopSetup& /*setup*/) {
+  throw InvalidArgument(
+      "transport is gin, but moeferry was built without the headers of NCCL 2.30.4 or later; name their "
+      "folder in "
+      "the CMake variable MOEFERRY_NCCL_INCLUDE_DIR");
+}
+
+}  // namespace moeferry

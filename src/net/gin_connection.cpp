@@ -1,0 +1,147 @@
+#include "net/gin_connection.hpp"
+
+#include "core/text.hpp"
+#include "group/system.hpp"
+#include "memory/cuda_mapping.hpp"
+#include "memory/cuda_status.hpp"
+
+namespace moeferry::gin {
+namespace {
+
+template <class Function>
+Function* find(const NcclMessaging& nccl, const char* name) {
+  if (void* function = nccl.find(name)) return reinterpret_cast<Function*>(function);
+  throw SystemError(text("transport gin needs ", name, ", which the loaded NCCL lacks"));
+}
+
+/// With NCCL_COMM_BLOCKING=0 these calls report success while they are still under way.
+void await(const NcclCommunicator& communicator, int result, const char* call) {
+  communicator.nccl.check(result, call);
+  communicator.complete(NcclLibrary::kInProgress, call);
+}
+
+/// Calls a function of the loaded library, with the type that the headers give it.
+#define MOEFERRY_CALL_NCCL(communicator, function, ...) \
+  await(communicator, find<decltype(function)>((communicator).nccl, #function)(__VA_ARGS__), #function)
+
+void check_library_and_driver(int device) {
+  const int loaded = NcclMessaging().version;
+  if (loaded < NCCL_VERSION_CODE) {
+    throw SystemError(text("transport gin needs NCCL ", nccl_version_text(NCCL_VERSION_CODE),
+                           " or later, whose headers moeferry was built with, but this process has NCCL ",
+                           nccl_version_text(loaded),
+                           "; `moeferry doctor libs` shows where that comes from"));
+  }
+  if (!has_gpudirect_rdma(device)) {
+    throw SystemError(
+        text("transport gin needs GPUDirect RDMA, which the driver does not offer on cuda:", device));
+  }
+}
+
+/// Rails spare the queues to all other ranks, and are all that some fabrics have. NCCL's rails hold our
+/// links unless it counts ranks of several of our nodes as one.
+ncclGinConnectionType_t choose_reach(const ncclCommProperties& offer, const GinLinks& links) {
+  if (offer.railedGinType == NCCL_GIN_TYPE_NONE) {
+    throw SystemError(
+        "transport gin needs a GIN back end, and NCCL found none that all ranks have. It takes an RDMA card "
+        "that "
+        "NCCL drives itself, or a network plugin with a GIN ABI that this NCCL accepts; `moeferry doctor "
+        "libs` "
+        "checks the plugin, and `moeferry doctor log` reads what NCCL_DEBUG=INFO prints");
+  }
+  if (!offer.deviceApiSupport) {
+    throw SystemError(
+        "transport gin needs NCCL's device API, which is off. It takes peer access between all GPUs of a "
+        "machine, and neither NCCL_CUMEM_ENABLE=0 nor NCCL_WIN_ENABLE=0");
+  }
+  if (links.follow_rails(offer.nRanks / offer.nLsaTeams)) return NCCL_GIN_CONNECTION_RAIL;
+  if (offer.ginType == NCCL_GIN_TYPE_NONE) {
+    throw SystemError(
+        "transport gin must cross rails, because ranks that NCCL finds on one machine are on different "
+        "nodes, "
+        "but NCCL offers GIN only along rails, as it does with NCCL_CROSS_NIC=0");
+  }
+  return NCCL_GIN_CONNECTION_FULL;
+}
+
+ncclDevCommRequirements negotiate(NcclCommunicator& communicator, const GinLinks& links) {
+  ncclCommProperties offer = NCCL_COMM_PROPERTIES_INITIALIZER;
+  communicator.use([&](void* handle) {
+    MOEFERRY_CALL_NCCL(communicator, ncclCommQueryProperties, static_cast<ncclComm_t>(handle), &offer);
+  });
+  ncclDevCommRequirements requirements = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
+  requirements.ginConnectionType = choose_reach(offer, links);
+  requirements.ginContextCount = links.contexts();
+  requirements.ginSignalCount = links.signals_per_context();
+#if MOEFERRY_GIN_HAS_TIMEOUTS
+  requirements.ginStrongSignalsRequired = false;
+  requirements.ginVaSignalsRequired = false;
+#endif
+  return requirements;
+}
+
+}  // namespace
+
+std::shared_ptr<Connection> Connection::open(const HopSetup& setup, const GinLinks& links) {
+  const int device = setup.device.index;
+  setup.mesh.together([&] { check_library_and_driver(device); });
+  const std::shared_ptr<NcclCommunicator> communicator = connect_nccl(setup.mesh, device);
+  const std::shared_ptr<Connection> made(new Connection(setup, communicator));
+  ncclDevCommRequirements requirements{};
+  setup.mesh.together([&] { requirements = negotiate(*communicator, links); });
+  try {
+    together_in_nccl(setup.mesh, [made, device, requirements, bytes = setup.layout.bytes] {
+      check_cuda(cudaSetDevice(device), "select the exchange's device");
+      made->create_port(bytes, requirements);
+    });
+  } catch (const Error&) {
+    communicator->abort();  // The step may still be waiting inside NCCL.
+    throw;
+  }
+  return made;
+}
+
+Connection::Connection(const HopSetup& setup, std::shared_ptr<NcclCommunicator> communicator)
+    : communicator_(std::move(communicator)),
+      local_(setup.backend.private_state()),
+      port_{.arena = setup.backend.arenas().base[setup.mesh.rank()],
+            .local = local_.get(),
+            .monitor = &setup.backend.monitor()} {}
+
+Connection::~Connection() {
+  // An abort loses nothing, since every kernel has flushed its puts, and unlike a finalize it waits for no
+  // peer.
+  tear_down([communicator = communicator_, local = local_, port = port_, has_queues = has_queues_] {
+    if (has_queues) {
+      error_of([&] {
+        const BesideCaptures beside_captures;
+        communicator->use([&](void* handle) {
+          MOEFERRY_CALL_NCCL(*communicator, ncclDevCommDestroy, static_cast<ncclComm_t>(handle),
+                             &port.communicator);
+        });
+      });
+    }
+    communicator->abort();
+  });
+}
+
+void Connection::create_port(std::int64_t arena_bytes, const ncclDevCommRequirements& requirements) {
+  communicator_->use([&](void* untyped) {
+    auto* handle = static_cast<ncclComm_t>(untyped);
+    MOEFERRY_CALL_NCCL(*communicator_, ncclCommWindowRegister, handle, port_.arena, arena_bytes,
+                       &port_.window, NCCL_WIN_DEFAULT);
+    MOEFERRY_CALL_NCCL(*communicator_, ncclDevCommCreate, handle, &requirements, &port_.communicator);
+    has_queues_ = true;
+    const auto contexts = static_cast<int>(port_.communicator.ginContextCount);
+    if (contexts < requirements.ginContextCount) {
+      throw SystemError(text("transport gin needs ", requirements.ginContextCount,
+                             " GIN contexts, but NCCL gave ", contexts));
+    }
+  });
+#if !MOEFERRY_GIN_HAS_TIMEOUTS
+  static_assert(std::endian::native == std::endian::little);
+  port_.communicator.abortFlag = reinterpret_cast<std::uint32_t*>(&port_.monitor->halt);
+#endif
+}
+
+}  // namespace moeferry::gin

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+
+#include "net/gin_kernel.hpp"
+#include "net/gin_links.hpp"
+#include "net/hops.hpp"
+#include "net/nccl_communicator.hpp"
+
+namespace moeferry::gin {
+
+/// What NCCL holds for a rank's kernel: a communicator, the arena as a window, queues and signals.
+class Connection {
+ public:
+  /// Collective. Throws on every rank, naming what is missing, if GIN cannot work on one.
+  static std::shared_ptr<Connection> open(const HopSetup& setup, const GinLinks& links);
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+  /// No kernel may use the port any more. NCCL's part is freed in the background.
+  ~Connection();
+
+  const Port& port() const noexcept { return port_; }
+  std::optional<Error> failure() { return communicator_->failure(); }
+
+ private:
+  Connection(const HopSetup& setup, std::shared_ptr<NcclCommunicator> communicator);
+
+  void create_port(std::int64_t arena_bytes, const ncclDevCommRequirements& requirements);
+
+  std::shared_ptr<NcclCommunicator> communicator_;
+  /// Keeps the arena and the monitor too.
+  std::shared_ptr<Private> local_;
+  Port port_{};
+  bool has_queues_ = false;
+};
+
+}  // namespace moeferry::gin

@@ -1,0 +1,170 @@
+#include "core/hop.hpp"
+#include "net/gin_kernel.hpp"
+
+// A parcel is put only when its receiver has invited it, and the next invitation on that link and lane
+// follows its arrival. So each signal is at most one ahead of its reader, nothing relies on the order of two
+// puts, and with a flush at the end of every kernel no put ever has to wait for room in a queue.
+
+namespace moeferry::gin {
+namespace {
+
+constexpr unsigned kWholeWarp = 0xffffffff;
+constexpr Word kLookEveryNs = 1'000'000;
+constexpr std::int64_t kStripeAlignment = 4096;
+/// EFA's signals are narrower than 64 bits.
+constexpr int kSignalBits = 16;
+
+#if MOEFERRY_GIN_HAS_TIMEOUTS
+using Increment = ncclGin_WeakSignalInc;
+#else
+using Increment = ncclGin_SignalInc;
+#endif
+
+__device__ ncclGinSignal_t invited(int link) { return 2 * link; }
+__device__ ncclGinSignal_t arrived(int link) { return 2 * link + 1; }
+
+__device__ Word nanoseconds() {
+  Word now = 0;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+/// Consumes an increment of the signal, if there is one. Its shadow, in device memory, counts those consumed.
+__device__ bool take(const ncclGin& network, ncclGinSignal_t signal) {
+  std::uint64_t& taken = *network.getSignalShadowPtr(signal);
+  if (network.readSignal(signal, kSignalBits) == taken % (1 << kSignalBits)) return false;
+  ++taken;
+  return true;
+}
+
+class Courier {
+ public:
+  __device__ explicit Courier(const Step& step) : step_(step), port_(step.port), thread_(threadIdx.x) {}
+
+  __device__ void run() {
+    // After a halt NCCL's memory may be gone, while a graph that holds this kernel lives on.
+    const bool halted = is_halted();
+    if (any(load_relaxed(&port_.local->broken) != 0 || load_relaxed(&port_.local->failed_call) != 0)) return;
+    if (any(halted)) return report(kHalted);
+
+    if (thread_ < step_.invitations) invite(step_.receives[thread_]);
+    if (!exchange() || !flush()) report(breakdown_);
+  }
+
+ private:
+  __device__ static bool any(bool condition) { return __any_sync(kWholeWarp, condition) != 0; }
+  __device__ bool is_halted() const { return load_relaxed(&port_.monitor->halt) != 0; }
+  __device__ ncclGin stripe(int index) const { return {port_.communicator, step_.first_context + index}; }
+  __device__ ncclTeam world() const { return ncclTeamWorld(port_.communicator); }
+
+  __device__ void invite(const Route& route) const {
+    stripe(0).signal(world(), route.peer, Increment{invited(route.link_there)});
+  }
+
+  __device__ bool exchange() {
+    const Send& send = step_.sends[thread_];
+    const Route& receive = step_.receives[thread_];
+    unsent_ = thread_ < step_.puts;
+    stripes_due_ = thread_ < step_.arrivals ? receive.stripes : 0;
+    do {
+      if (unsent_ && take(stripe(0), invited(send.route.link_here))) {
+        put(send);
+        unsent_ = false;
+      }
+      if (stripes_due_ > 0 && take(stripe(stripes_due_ - 1), arrived(receive.link_here))) --stripes_due_;
+      if (!any(unsent_ || stripes_due_ > 0)) return true;
+    } while (endure());
+    return false;
+  }
+
+  /// The receiver does not know the size, so every stripe signals, even an empty one.
+  __device__ void put(const Send& send) const {
+    const Route& route = send.route;
+    const auto& head = *reinterpret_cast<const ParcelHead*>(port_.arena + send.offset);
+    const std::int64_t bytes = smaller<std::int64_t>(head.bytes, send.most_bytes);
+    const std::int64_t share = round_up((bytes + route.stripes - 1) / route.stripes, kStripeAlignment);
+    const Increment arrival{arrived(route.link_there)};
+    MOEFERRY_UNROLL(1)
+    for (int index = 0; index < route.stripes; ++index) {
+      const std::int64_t begin = index * share;
+      if (begin < bytes) {
+        stripe(index).put(world(), route.peer, port_.window, send.peer_offset + begin, port_.window,
+                          send.offset + begin, smaller(share, bytes - begin), arrival);
+      } else {
+        stripe(index).signal(world(), route.peer, arrival);
+      }
+    }
+  }
+
+  /// Waits until the network has read the sends.
+  __device__ bool flush() {
+    MOEFERRY_UNROLL(1)
+    for (int index = 0; index < step_.contexts; ++index) {
+#if MOEFERRY_GIN_HAS_TIMEOUTS
+      constexpr std::uint64_t kSliceCycles = 1'000'000;
+      while (any(stripe(index).flush(ncclCoopWarp(), cuda::memory_order_acquire, ncclGin_None(),
+                                     kSliceCycles) != ncclSuccess)) {
+        if (!endure()) return false;
+      }
+#else
+      // Only the abort flag, which is Monitor::halt, ends this. The host sets it at its own deadline.
+      stripe(index).flush(ncclCoopWarp());
+      if (any(is_halted())) return false;
+#endif
+    }
+    return true;
+  }
+
+  /// Between two polls. False, on the whole warp, once the wait is to be given up.
+  __device__ bool endure() {
+    const Word now = __shfl_sync(kWholeWarp, nanoseconds(), 0);
+    if (began_ == 0) began_ = looked_ = now;
+    if (now - looked_ < kLookEveryNs) return true;
+    looked_ = now;
+    if (any(is_halted() || load_relaxed(&port_.local->broken) != 0)) return false;
+    // One more poll comes first: it may be this rank that was held up.
+    if (expired_) breakdown_ = kTimedOut;
+    expired_ = now - began_ >= load_relaxed(&port_.monitor->timeout_ns);
+    return breakdown_ != kTimedOut;
+  }
+
+  /// Tells the host why this kernel gave up, unless another has.
+  __device__ void report(Breakdown breakdown) const {
+    if (!any(thread_ == 0 && add_acquire_release(&port_.local->broken, 1) == 0)) return;
+    if (breakdown == kTimedOut) blame();
+    __threadfence_system();
+    __syncwarp();
+    if (thread_ == 0) store_release(&port_.monitor->breakdown, breakdown);
+  }
+
+  /// A flush does not say for whom it waits, so then every peer is suspect.
+  __device__ void blame() const {
+    const bool flushing = !any(unsent_ || stripes_due_ > 0);
+    if (unsent_ || (flushing && thread_ < step_.puts)) {
+      port_.monitor->blame[step_.sends[thread_].route.peer] = kMissing;
+    }
+    if (stripes_due_ > 0 || (flushing && thread_ < step_.invitations)) {
+      port_.monitor->blame[step_.receives[thread_].peer] = kMissing;
+    }
+  }
+
+  const Step& step_;
+  const Port& port_;
+  int thread_;
+  bool unsent_ = false;
+  int stripes_due_ = 0;
+  Word began_ = 0;
+  Word looked_ = 0;
+  bool expired_ = false;
+  Breakdown breakdown_ = kHalted;
+};
+
+__global__ __launch_bounds__(kThreads) void ship_parcels(const __grid_constant__ Step step) {
+  Courier(step).run();
+}
+
+}  // namespace
+
+const void* kernel() { return reinterpret_cast<const void*>(ship_parcels); }
+
+}  // namespace moeferry::gin

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+#include <nccl.h>
+#include <nccl_device.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "protocol/monitor.hpp"
+
+static_assert(NCCL_VERSION_CODE == MOEFERRY_NCCL_VERSION_CODE,
+              "the compiler finds the headers of another NCCL before those that CMake chose");
+
+namespace moeferry::gin {
+
+/// From this release on signals can be weak, as EFA needs, and a flush takes a timeout.
+#define MOEFERRY_GIN_HAS_TIMEOUTS (NCCL_VERSION_CODE >= NCCL_VERSION(2, 31, 0))
+
+/// The kernel is one warp, with a thread for each parcel in either direction.
+inline constexpr int kThreads = 32;
+
+/// What the kernel reaches the network and its rank through.
+struct Port {
+  ncclDevComm communicator;
+  ncclWindow_t window;  ///< Of the arena.
+  std::byte* arena;
+  Private* local;
+  Monitor* monitor;
+};
+
+/// The way of one parcel; see GinLinks::Link.
+struct Route {
+  std::int16_t peer;
+  std::int16_t link_here;
+  std::int16_t link_there;
+  std::int16_t stripes;
+};
+
+struct Send {
+  Route route;
+  std::int64_t offset;
+  std::int64_t peer_offset;
+  std::int64_t most_bytes;
+};
+
+/// The kernel's argument. It invites the first `invitations` of `receives`, puts each of `sends` once that
+/// has been invited, and waits for the first `arrivals` of `receives`.
+struct Step {
+  Port port;
+  int first_context;
+  int contexts;
+  int invitations;
+  int puts;
+  int arrivals;
+  Route receives[kThreads];
+  Send sends[kThreads];
+};
+
+const void* kernel();
+
+}  // namespace moeferry::gin

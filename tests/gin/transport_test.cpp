@@ -1,0 +1,284 @@
+// What only transport gin promises. `run` sets up NCCL and the loopback plugin for these tests.
+
+#include <dlfcn.h>
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <map>
+#include <thread>
+
+#include "verify/failure.hpp"
+#include "verify/launch.hpp"
+#include "verify/nodes.hpp"
+#include "verify/round_trip.hpp"
+
+namespace moeferry::verify {
+namespace {
+
+struct Needs {
+  int ranks;
+  Nodes nodes;
+  const char* variable = nullptr;
+};
+
+/// Has fresh processes, because NCCL reads its variables once. The body fails by throwing.
+struct Job {
+  Needs needs;
+  void (*body)(Rank&);
+};
+
+std::map<std::string, Job>& jobs() {
+  static std::map<std::string, Job> all;
+  return all;
+}
+
+void run_job(const std::string& name) {
+  ASSERT_GT(cuda_device_count(), 0);
+  ASSERT_NE(std::getenv("NCCL_GIN_PLUGIN"), nullptr) << "start these tests with tests/gin/run";
+  const Needs& needs = jobs().at(name).needs;
+  if (needs.variable && !std::getenv(needs.variable)) GTEST_SKIP() << needs.variable << " is not set";
+  ProcessPool pool;
+  EXPECT_EQ(pool.run(name, needs.ranks, DeviceKind::kCuda, std::chrono::seconds(120)), "");
+  EXPECT_EQ(pool.stop(), "");
+}
+
+#define GIN_TEST(name, ...)                                                                          \
+  void name(Rank& rank);                                                                             \
+  [[maybe_unused]] const bool added_##name = jobs().emplace(#name, Job{{__VA_ARGS__}, name}).second; \
+  TEST(GinGpu, name) { run_job(#name); }                                                             \
+  void name(Rank& rank)
+
+Options options_with_gin(const Scenario& scenario, const Rank& rank) {
+  Options options = options_for({&scenario, 1}, rank.size());
+  options.transport = Transport::kGin;
+  return options;
+}
+
+void make_round_trip(Rank& rank) {
+  const Scenario scenario{.tokens = {40, 3}, .experts = 2 * rank.size(), .hidden = 2048};
+  rank.with_exchange(options_with_gin(scenario, rank),
+                     [&](Exchange& exchange) { RoundTrip(rank, exchange, scenario).run(); });
+}
+
+void require_error(std::initializer_list<std::string> words, const std::function<void()>& call) {
+  std::string message = "none was thrown";
+  try {
+    call();
+  } catch (const Error& error) {
+    message = error.what();
+  }
+  for (const std::string& word : words) {
+    require(message.find(word) != std::string::npos, "the error lacks \"", word, "\": ", message);
+  }
+}
+
+void require_refusal(Rank& rank, std::initializer_list<std::string> words) {
+  require_error(words, [&] { make_round_trip(rank); });
+}
+
+template <class Result>
+Result call_plugin(const char* name) {
+  const char* path = std::getenv("NCCL_GIN_PLUGIN");
+  void* plugin = dlopen(path, RTLD_NOW | RTLD_NOLOAD);
+  require(plugin != nullptr, "NCCL has not loaded the plugin");
+  return reinterpret_cast<Result (*)()>(dlsym(plugin, name))();
+}
+
+std::uint64_t bytes_put() { return call_plugin<std::uint64_t>("loopback_bytes_put"); }
+
+void capture_both_calls(Rank& rank, RoundTrip& trip,
+                        const std::function<void(const std::function<void()>&)>& body) {
+  trip.run();
+  rank.with_graph(
+      [&] {
+        trip.dispatch();
+        trip.combine();
+      },
+      body);
+}
+
+GIN_TEST(OneGraphPutsOnlyTheRowsThatCross, 4, Nodes::kHalves) {
+  constexpr std::uint64_t kRow = 2 * 7168;
+  constexpr std::uint64_t kLabel = 16 * (2 + 1);
+  int crossing = 0;
+  const Scenario scenario{.tokens = {256},
+                          .hidden = 7168,
+                          .route =
+                              [&](int source, std::int64_t token, int slot) {
+                                const int node = (source / 2 + (token < crossing ? 1 : 0)) % 2;
+                                return 4 * node + 2 * slot;
+                              },
+                          .host_wait = false};
+  rank.with_exchange(options_with_gin(scenario, rank), [&](Exchange& exchange) {
+    RoundTrip trip(rank, exchange, scenario);
+    capture_both_calls(rank, trip, [&](const std::function<void()>& replay) {
+      const auto measure = [&](int tokens) {
+        crossing = tokens;
+        trip.reseed(tokens + 2);
+        const std::uint64_t put_before = bytes_put();
+        const std::uint64_t stated_before = exchange.stats().network_bytes;
+        replay();
+        trip.check_dispatch();
+        trip.check_combine();
+        const std::uint64_t put = bytes_put() - put_before;
+        const std::uint64_t stated = exchange.stats().network_bytes - stated_before;
+        require(put == stated, "the plugin was given ", put, " bytes, but the statistics say ", stated);
+        if (rank.index() == 0)
+          std::printf("%d of 256 tokens cross: %s bytes put\n", tokens, text(put).c_str());
+        return put;
+      };
+      const std::uint64_t overhead = measure(0);
+      require(overhead > 0 && overhead < kRow, "with no row to send, ", overhead, " bytes were put");
+      for (const int tokens : {1, 256, 37}) {
+        const std::uint64_t payload = measure(tokens) - overhead;
+        require(payload == tokens * (2 * kRow + kLabel), tokens, " tokens took ", payload, " bytes");
+      }
+    });
+  });
+}
+
+GIN_TEST(AGraphSurvivesAFailedCall, 4, Nodes::kHalves) {
+  const Scenario scenario{.host_wait = false};
+  rank.with_exchange(options_with_gin(scenario, rank), [&](Exchange& exchange) {
+    RoundTrip trip(rank, exchange, scenario);
+    capture_both_calls(rank, trip, [&](const std::function<void()>& replay) {
+      for (int culprit = 0; culprit < rank.size(); ++culprit) {
+        if (rank.index() == culprit) rank.queue().fill(trip.dispatch_args().topk_idx.data, 0x7f, 8);
+        // Each rank makes another number of void calls before it sees the error.
+        for (int turn = 0; turn <= rank.index(); ++turn) replay();
+        rank.queue().synchronize();
+        require_error({text("rank ", culprit)}, [&] { exchange.check(); });
+        trip.reseed(culprit + 2);
+        replay();
+        trip.check_dispatch();
+        trip.check_combine();
+      }
+    });
+  });
+}
+
+GIN_TEST(AGraphOutlivesItsExchange, 2, Nodes::kEachAlone) {
+  const Scenario scenario{.host_wait = false};
+  Exchange exchange(rank.seat().group, rank.seated(options_with_gin(scenario, rank)));
+  RoundTrip trip(rank, exchange, scenario);
+  capture_both_calls(rank, trip, [&](const std::function<void()>& replay) {
+    replay();
+    trip.check_combine();
+    exchange.close();
+    const std::uint64_t before = bytes_put();
+    // NCCL frees its memory in the background, so some of these come before that and some after.
+    for (int turn = 0; turn < 50; ++turn) {
+      replay();
+      rank.queue().synchronize();
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    }
+    require(bytes_put() == before, "a closed exchange sent something");
+  });
+}
+
+GIN_TEST(AFlushThatNeverEndsTimesOut, 2, Nodes::kEachAlone) {
+  const Scenario scenario;
+  Options options = rank.seated(options_with_gin(scenario, rank));
+  options.timeout = std::chrono::seconds(4);
+  Exchange exchange(rank.seat().group, options);
+  RoundTrip trip(rank, exchange, scenario);
+  trip.run();
+  call_plugin<void>("loopback_lose_completions");
+  require_error({"longer than the timeout of 4 s"}, [&] { trip.run(); });
+  // This hangs if the kernel is still there, and throws if it has trapped.
+  rank.queue().synchronize();
+}
+
+GIN_TEST(ClosingGivesTheArenaBack, 2, Nodes::kEachAlone) {
+  constexpr std::int64_t kArenaBytes = std::int64_t{1} << 30;
+  const Scenario scenario;
+  Options options = options_with_gin(scenario, rank);
+  options.arena_bytes = kArenaBytes;
+  make_round_trip(rank);
+  const std::int64_t free_before = rank.queue().free_bytes();
+  const auto taken = [&] { return free_before - rank.queue().free_bytes(); };
+  rank.with_exchange(options, [&](Exchange& exchange) {
+    RoundTrip(rank, exchange, scenario).run();
+    require(taken() > kArenaBytes, "the two arenas take only ", taken(), " bytes");
+  });
+  for (int turn = 0; turn < 200 && taken() > kArenaBytes / 4; ++turn) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  }
+  require(taken() <= kArenaBytes / 4, taken(), " bytes are still taken");
+  rank.meet();
+}
+
+void share_nccl_hosts_in_pairs(const Rank& rank) {
+  setenv("NCCL_HOSTID", text("pair-", rank.index() / 2).c_str(), 1);
+  setenv("NCCL_MULTI_RANK_GPU_ENABLE", "1", 1);
+  setenv("NCCL_NVLS_ENABLE", "0", 1);
+}
+
+GIN_TEST(NeedsOnlyRailsWhereNcclSeesTheSameNodes, 4, Nodes::kHalves) {
+  share_nccl_hosts_in_pairs(rank);
+  setenv("NCCL_CROSS_NIC", "0", 1);
+  make_round_trip(rank);
+}
+
+GIN_TEST(CrossesRailsWhereNcclSeesLargerNodes, 4, Nodes::kEachAlone) {
+  share_nccl_hosts_in_pairs(rank);
+  make_round_trip(rank);
+}
+
+GIN_TEST(SaysWhenItCannotCrossRails, 4, Nodes::kEachAlone) {
+  share_nccl_hosts_in_pairs(rank);
+  setenv("NCCL_CROSS_NIC", "0", 1);
+  require_refusal(rank, {"must cross rails", "NCCL_CROSS_NIC=0"});
+}
+
+GIN_TEST(WorksWithCommunicatorsThatDoNotBlock, 3, Nodes::kLastApart) {
+  setenv("NCCL_COMM_BLOCKING", "0", 1);
+  make_round_trip(rank);
+}
+
+GIN_TEST(TakesSeveralKernelsForManyPeers, 4, Nodes::kEachAlone) {
+  // Three peers take batches of one, of two and one, or a single kernel.
+  setenv("MOEFERRY_GIN_BATCH", text(rank.index() + 1).c_str(), 1);
+  make_round_trip(rank);
+  if (rank.index() == 2) setenv("MOEFERRY_GIN_BATCH", "33", 1);
+  require_refusal(rank, {"rank 2", "MOEFERRY_GIN_BATCH is \"33\"", "1 to 32"});
+}
+
+GIN_TEST(SaysWhenOneRankHasNoBackEnd, 2, Nodes::kEachAlone) {
+  if (rank.index() == 1) {
+    setenv("NCCL_GIN_PLUGIN", "none", 1);
+    setenv("NCCL_RMA_PLUGIN", "none", 1);
+  }
+  require_refusal(rank, {"needs a GIN back end", "plugin"});
+}
+
+GIN_TEST(SaysWhenTheDeviceApiIsOff, 2, Nodes::kEachAlone) {
+  setenv("NCCL_WIN_ENABLE", "0", 1);
+  require_refusal(rank, {"needs NCCL's device API", "NCCL_WIN_ENABLE=0"});
+}
+
+GIN_TEST(SaysWhenOneRanksNcclIsTooOld, 2, Nodes::kEachAlone, "MOEFERRY_TEST_OLD_NCCL") {
+  if (rank.index() == 1)
+    require(dlopen(std::getenv("MOEFERRY_TEST_OLD_NCCL"), RTLD_NOW) != nullptr, "it cannot be loaded");
+  require_refusal(rank, {"rank 1", "or later, whose headers", "this process has NCCL 2."});
+}
+
+}  // namespace
+}  // namespace moeferry::verify
+
+int main(int argc, char** argv) try {
+  using namespace moeferry::verify;
+  prepare_cuda_environment();
+  const auto serve = [](const std::string& name, Seat given) {
+    const Job& job = jobs().at(name);
+    return run_seat(std::move(given), job.body, [&](Seat& seat) {
+      seat.node = node_name(job.needs.nodes, seat.group.rank(), job.needs.ranks);
+    });
+  };
+  if (serve_if_worker(argc, argv, serve)) return 0;
+  testing::InitGoogleTest(&argc, argv);
+  return RUN_ALL_TESTS();
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
+}
