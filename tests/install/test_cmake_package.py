@@ -73,6 +73,14 @@ def test_nothing_points_back_at_the_source_or_needs_more_than_the_runtime(prefix
     assert len(versions) == 1
 
 
+def test_the_moved_command_finds_its_module_for_mpi(prefix):
+    settings = "rmaps_base_oversubscribe=1 plm=isolated pml=ob1 btl=self,tcp btl_tcp_if_include=lo oob_tcp_if_include=lo"
+    env = environment(OMPI_ALLOW_RUN_AS_ROOT=1, OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1)
+    env |= dict(f"OMPI_MCA_{setting}".split("=") for setting in settings.split())
+    command = [prefix / "bin/moeferry", "bench", "--device=cpu", "--tokens=1", "--hidden=8", "--samples=1"]
+    assert "ranks 0-1" in run("mpirun", "-n", 2, *command, cwd=prefix, env=env)
+
+
 def test_the_cxx_library_exports_only_its_namespace(prefix):
     (library,) = prefix.glob("lib*/libmoeferry_cxx.so")
     names = run("nm", "--dynamic", "--defined-only", "--format=just-symbols", library, cwd=prefix).split()

@@ -127,6 +127,11 @@ def test_the_selftest_passes(installed):
     assert report["verdict"] == "ok" and report["checks"]
 
 
+def test_the_commands_run_as_a_module_too(installed):
+    assert installed.run("python", "-m", "moeferry", "--version") == installed.run("moeferry", "--version")
+    installed.run("python", "-c", "import moeferry._commands")
+
+
 def test_the_doctor_examines_this_machine(installed):
     """In its two halves, because the whole searches every disk."""
     for half, *options in (["libs", "--search", installed.folder], ["node"]):
