@@ -2,9 +2,13 @@
 
 #include <fcntl.h>
 #include <sched.h>
+#include <spawn.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <cstdlib>
+#include <iterator>
+#include <sstream>
 
 #include "core/text.hpp"
 #include "gloo_group.hpp"
@@ -16,7 +20,14 @@ namespace moeferry::testing {
 namespace {
 
 void ip(const std::string& arguments) {
-  if (std::system(text("PATH=$PATH:/usr/sbin:/sbin ip ", arguments).c_str()) != 0) {
+  std::istringstream line("ip " + arguments);
+  std::vector<std::string> words(std::istream_iterator<std::string>(line), {});
+  std::vector<char*> argv(words.size() + 1);
+  std::ranges::transform(words, argv.begin(), [](std::string& word) { return word.data(); });
+  pid_t pid = 0;
+  int status = 1;
+  if (posix_spawnp(&pid, "ip", nullptr, nullptr, argv.data(), environ) == 0) waitpid(pid, &status, 0);
+  if (status != 0) {
     throw std::runtime_error(text("ip ", arguments, " failed; the command is in the package iproute2"));
   }
 }

@@ -89,6 +89,7 @@ TEST(Tcp, LastWordsArriveThoughThePeerStillTalksAndReadsLate) {
     meshes[1]->pump();
     return meshes[1]->gone(0);
   }));
+  leaving.wait();
   EXPECT_EQ(meshes[1]->presence(0), Mesh::Presence::kLeft);
   EXPECT_TRUE(is_error(meshes[1]->fault(), Status::kAborted, {0}));
 }
