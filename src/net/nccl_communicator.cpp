@@ -84,7 +84,7 @@ void NcclCommunicator::complete(int result, const char* call) const {
 
 void NcclCommunicator::abort() noexcept {
   if (aborted_->exchange(true)) return;
-  tear_down([self = shared_from_this()] { self->abort_now(); });
+  tear_down([self = weak_from_this().lock()] { self->abort_now(); });
 }
 
 void NcclCommunicator::abort_now() {

@@ -50,11 +50,14 @@ NcclLibrary::NcclLibrary(const std::string& path) : handle(find_library(path)) {
   bind(abort, "ncclCommAbort");
   bind(async_error, "ncclCommGetAsyncError");
   bind(error_string, "ncclGetErrorString");
+  last_warning = reinterpret_cast<decltype(last_warning)>(dlsym(handle, "ncclGetLastError"));
 }
 
 void NcclLibrary::check(int result, const char* call) const {
   if (result == kSuccess || result == kInProgress) return;
-  throw SystemError(text(call, " failed: ", error_string(result)));
+  const std::string warning = last_warning ? last_warning(nullptr) : "";
+  throw SystemError(text(call, " failed: ", error_string(result),
+                         warning.empty() ? "" : "; NCCL's last warning: ", warning));
 }
 
 NcclMessaging::NcclMessaging() : NcclLibrary(load_nccl()) {
@@ -74,17 +77,9 @@ NcclMessaging::NcclMessaging() : NcclLibrary(load_nccl()) {
   bind(init_rank, "ncclCommInitRank");
   bind(send, "ncclSend");
   bind(receive, "ncclRecv");
-  bind(last_error, "ncclGetLastError");
 }
 
 void* NcclMessaging::find(const char* name) const { return dlsym(handle, name); }
-
-void NcclMessaging::check(int result, const char* call) const {
-  if (result == kSuccess || result == kInProgress) return;
-  const std::string warning = last_error(nullptr);
-  throw SystemError(text(call, " failed: ", error_string(result),
-                         warning.empty() ? "" : "; NCCL's last warning: ", warning));
-}
 
 std::string nccl_version_text(int version) {
   return text(version / 10000, ".", version / 100 % 100, ".", version % 100);

@@ -25,6 +25,7 @@ struct NcclLibrary {
   int (*abort)(void* communicator);
   int (*async_error)(void* communicator, int* result);
   const char* (*error_string)(int result);
+  const char* (*last_warning)(void* communicator);  ///< May be null.
 
   void* handle;
 };
@@ -40,15 +41,12 @@ struct NcclMessaging : NcclLibrary {
 
   /// Null if the library lacks it.
   void* find(const char* name) const;
-  /// As NcclLibrary::check(), with NCCL's last warning.
-  void check(int result, const char* call) const;
 
   int version = 0;  ///< Such as 22809.
   int (*unique_id)(UniqueId* id);
   int (*init_rank)(void** communicator, int ranks, UniqueId id, int rank);
   int (*send)(const void* data, std::size_t count, int type, int peer, void* communicator, void* stream);
   int (*receive)(void* data, std::size_t count, int type, int peer, void* communicator, void* stream);
-  const char* (*last_error)(void* communicator);
 };
 
 /// Such as "2.28.9".
