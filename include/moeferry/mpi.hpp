@@ -241,17 +241,15 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     return ended;
   }
 
-  // MPI moves bytes only while it is called, so even a long wait sleeps only briefly.
+  // MPI moves bytes only while it is called, so even a long wait sleeps only briefly. A yield would give up a
+  // whole time slice on a busy core.
   bool wait(Batch& batch, Seconds limit) {
+    constexpr std::chrono::microseconds kNap{30};
     const auto since = std::chrono::steady_clock::now();
     while (!poll(batch)) {
       const Seconds waited = std::chrono::steady_clock::now() - since;
       if (waited >= limit) return false;
-      if (waited < std::chrono::milliseconds(2)) {
-        std::this_thread::yield();
-      } else {
-        std::this_thread::sleep_for(std::chrono::microseconds(20));
-      }
+      if (waited >= kNap) std::this_thread::sleep_for(kNap);
     }
     return true;
   }
