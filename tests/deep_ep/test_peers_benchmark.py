@@ -24,6 +24,7 @@ def test_it_measures_every_library_but_not_the_stand_in(tmp_path):
         ("moeferry, adapter", "rank"),
         ("moeferry, adapter", "expert"),
         ("all_to_all_single", "rank"),
+        ("all_to_all, reuse", "rank"),
         ("all_to_all, bare", "rank"),
     ]
     shape = {

@@ -1,4 +1,4 @@
-"""The baseline: a flat ``all_to_all_single``, in which a token goes once to each of its ranks."""
+"""Three baselines around a flat ``all_to_all_single``, in which a token goes once to each of its ranks."""
 
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ class Route(NamedTuple):
 
 
 class AllToAll(Contender):
-    """Index, exchange and ``index_add_``. It sends no ids or weights, and reuses its buffers."""
+    """Index, exchange and ``index_add_``. It sends no ids or weights."""
 
     layouts = ("rank",)
     capturable = False
@@ -29,7 +29,6 @@ class AllToAll(Contender):
         self._group = group
         self._ranks = settings.ranks
         self._local_experts = settings.experts // settings.ranks
-        self._buffers: dict[str, torch.Tensor] = {}
 
     def dispatch(self, work: Workload, layout: str, host_wait: bool) -> Received:
         route = self._route(work)
@@ -39,7 +38,7 @@ class AllToAll(Contender):
         return self._sum(self._exchange("returned", y, handle.received, handle.sent), handle)
 
     def close(self) -> None:
-        self._buffers.clear()
+        """It owns nothing that needs closing."""
 
     def _route(self, work: Workload) -> Route:
         wanted = torch.zeros(self._ranks, work.tokens, dtype=torch.bool, device=work.x.device)
@@ -73,14 +72,23 @@ class AllToAll(Contender):
         return self._buffer("sums", returned, route.tokens).zero_().index_add_(0, route.order, returned)
 
     def _buffer(self, use: str, like: torch.Tensor, rows: int) -> torch.Tensor:
-        """moeferry recycles its outputs too. On the CPU, new pages would cost more than the copies do."""
-        shape = (rows, like.shape[1])
-        if use not in self._buffers or self._buffers[use].shape != shape:
-            self._buffers[use] = like.new_empty(shape)
+        return like.new_empty(rows, like.shape[1])
+
+
+class ReusingAllToAll(AllToAll):
+    """Keeps its buffers, as moeferry recycles its outputs. On the CPU, new pages are costly."""
+
+    def __init__(self, group: Any, settings: Settings) -> None:
+        super().__init__(group, settings)
+        self._buffers: dict[str, torch.Tensor] = {}
+
+    def _buffer(self, use: str, like: torch.Tensor, rows: int) -> torch.Tensor:
+        if use not in self._buffers or self._buffers[use].shape != (rows, like.shape[1]):
+            self._buffers[use] = super()._buffer(use, like, rows)
         return self._buffers[use]
 
 
-class BareAllToAll(AllToAll):
+class BareAllToAll(ReusingAllToAll):
     """The least that code around ``all_to_all_single`` could take: it does not count, pack or sum."""
 
     _work: Workload | None = None
@@ -96,3 +104,6 @@ class BareAllToAll(AllToAll):
 
     def result(self, combined: torch.Tensor, handle: Route) -> torch.Tensor:
         return self._sum(combined, handle)
+
+
+BASELINES = {"torch": AllToAll, "torch.reusing": ReusingAllToAll, "torch.bare": BareAllToAll}

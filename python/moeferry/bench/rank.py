@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import moeferry.deep_ep
-from moeferry.bench.all_to_all import AllToAll, BareAllToAll
+from moeferry.bench.all_to_all import BASELINES
 from moeferry.bench.contenders import Contender, Elastic, Native, Unavailable, import_real_deep_ep
 from moeferry.bench.report import Event, Machine, Row, Skipped
 from moeferry.bench.settings import GRAPH_TOKENS, Settings
@@ -69,9 +69,9 @@ class Rank:
             return Native(self._settings, self._device)
         if library == "moeferry.deep_ep":
             return Elastic(moeferry.deep_ep, dist.group.WORLD, self._settings, device=self._device)
-        if library in ("torch", "torch.bare"):
-            kind = AllToAll if library == "torch" else BareAllToAll
-            return kind(self._nccl_group if self._device.type == "cuda" else None, self._settings)
+        if library in BASELINES:
+            group = self._nccl_group if self._device.type == "cuda" else None
+            return BASELINES[library](group, self._settings)
         module = import_real_deep_ep()
         if self._device.type != "cuda":
             raise Unavailable("it needs a GPU")

@@ -10,6 +10,7 @@ _TITLES = {
     "moeferry.deep_ep": "moeferry, adapter",
     "deep_ep": "DeepEP V2",
     "torch": "all_to_all_single",
+    "torch.reusing": "all_to_all, reuse",
     "torch.bare": "all_to_all, bare",
 }
 
@@ -108,6 +109,8 @@ class Report:
                 f"{row.tokens:>6}  {layout:<16} {_TITLES[row.library]:<18} {launch:<6} "
                 f"{row.dispatch_us:>9.1f} {row.combine_us:>9.1f} {row.total_us:>9.1f} {ratio:>10}"
             )
+        if any(row.library == "torch.reusing" for row in self.rows):
+            lines.append("reuse: the same code, in buffers that it keeps between calls.")
         if any(row.library == "torch.bare" for row in self.rows):
             lines.append("bare: only the collectives, on rows that are already packed, without the sums.")
         lines += [f"{each.library} was left out: {each.reason}" for each in self.skipped]

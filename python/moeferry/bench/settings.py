@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 #: In the order of measurement.
-LIBRARIES = ("moeferry", "moeferry.deep_ep", "deep_ep", "torch", "torch.bare")
+LIBRARIES = ("moeferry", "moeferry.deep_ep", "deep_ep", "torch", "torch.reusing", "torch.bare")
 #: On a GPU, batches up to this size are replayed from CUDA graphs.
 GRAPH_TOKENS = 128
 
