@@ -10,9 +10,9 @@
 
 namespace moeferry {
 
-/// NCCL hands each transfer to its proxy thread through a pool of 2048 entries. When that is empty it spins,
-/// also after an abort has ended the proxy, and so would hang a caller or a graph for good. This keeps the
-/// pool from running out: only a few shipments are ahead of the GPU, and a graph hands over none after an
+/// NCCL hands each transfer to its proxy thread through a pool of 2048 entries. A network error or an abort
+/// ends that thread, and NCCL then spins for good on the empty pool, in the caller or in a graph. This keeps
+/// the pool from running out: only a few shipments are ahead of the GPU, and a graph hands over none after an
 /// abort. Make and use it with its device selected.
 class NcclBacklog {
  public:

@@ -246,27 +246,25 @@ INSTANTIATE_TEST_SUITE_P(, AcrossNodes, ::testing::Values(kCpuHalves, kCpuLastAp
                          name_cluster);
 INSTANTIATE_TEST_SUITE_P(, SplitAcrossNodes, ::testing::Values(kCpuHalves, kGpuHalves), name_cluster);
 
-// A barrier takes 6 of NCCL's 2048 entries for transfers that are ahead of the GPU.
-TEST_P(FarAhead, AnAbortEndsALongGraphAndALongRunOfEagerCalls) {
+// A barrier takes 6 of NCCL's 2048 entries for transfers, and its proxy returns none once it has met the
+// death.
+TEST_P(FarAhead, ADeathEndsALongGraphAndALongRunOfEagerCalls) {
   run(kLongTimeout, [](const Member& me, Traffic& traffic, Exchange& exchange) {
     const auto barriers = [&] {
-      for (int call = 0; call < 400; ++call) exchange.barrier(traffic.queue().stream());
+      for (int call = 0; call < 500; ++call) exchange.barrier(traffic.queue().stream());
     };
     const std::function<void()> work = me.rank == 0 ? traffic.queue().capture(barriers) : barriers;
     me.meet();
-    if (me.rank >= 2) {
-      sleep_seconds(0.5);
-      if (me.rank == 3) exchange.abort();
-    } else {
-      const auto run_ahead = [&] {
-        work();
-        traffic.queue().synchronize();
-        exchange.check();
-      };
-      EXPECT_TRUE(fails(run_ahead, Status::kAborted, {3}));
-    }
+    if (me.rank == 3) me.die();
+    sleep_seconds(0.2);
+    const auto run_ahead = [&] {
+      work();
+      traffic.queue().synchronize();
+      exchange.check();
+    };
+    EXPECT_TRUE(fails(run_ahead, Status::kPeerLost, {3}));
     traffic.queue().synchronize();
-    me.meet();
+    me.meet({0, 1, 2});
   });
 }
 
