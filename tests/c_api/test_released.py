@@ -1,4 +1,7 @@
-"""What a release has declared must stay as it is. To record a new release: python test_released.py > released.txt"""
+"""What a release has declared must stay as it is.
+
+To record a new release: python test_released.py > released.txt
+"""
 
 import re
 from pathlib import Path

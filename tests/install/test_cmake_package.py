@@ -74,7 +74,8 @@ def test_nothing_points_back_at_the_source_or_needs_more_than_the_runtime(prefix
 
 
 def test_the_moved_command_finds_its_module_for_mpi(prefix):
-    settings = "rmaps_base_oversubscribe=1 plm=isolated pml=ob1 btl=self,tcp btl_tcp_if_include=lo oob_tcp_if_include=lo"
+    settings = "rmaps_base_oversubscribe=1 plm=isolated pml=ob1 btl=self,tcp"
+    settings += " btl_tcp_if_include=lo oob_tcp_if_include=lo"
     env = environment(OMPI_ALLOW_RUN_AS_ROOT=1, OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1)
     env |= dict(f"OMPI_MCA_{setting}".split("=") for setting in settings.split())
     command = [prefix / "bin/moeferry", "bench", "--device=cpu", "--tokens=1", "--hidden=8", "--samples=1"]

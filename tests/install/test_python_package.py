@@ -168,6 +168,7 @@ def test_the_deep_ep_name_installs_beside_it(wheel, repository, tmp_path):
         *packages,
         cwd=tmp_path,
     )
-    program = "import deep_ep, deep_ep.buffers.elastic, deep_ep.utils.envs, inspect; print(deep_ep.__file__, inspect.getfile(deep_ep.Buffer))"
+    program = "import deep_ep, deep_ep.buffers.elastic, deep_ep.utils.envs, inspect;"
+    program += "print(deep_ep.__file__, inspect.getfile(deep_ep.Buffer))"
     files = run(sys.executable, "-c", program, cwd=tmp_path).split()
     assert [Path(file).relative_to(tmp_path).parts[0] for file in files] == ["deep_ep", "moeferry"]
