@@ -1,6 +1,7 @@
 #include "net/gin_connection.hpp"
 
 #include "core/text.hpp"
+#include "group/errand.hpp"
 #include "group/system.hpp"
 #include "memory/cuda_mapping.hpp"
 #include "memory/cuda_status.hpp"
@@ -20,9 +21,10 @@ void await(const NcclCommunicator& communicator, int result, const char* call) {
   communicator.complete(NcclLibrary::kInProgress, call);
 }
 
-/// Calls a function of the loaded library, with the type that the headers give it.
+/// A function of the loaded library, with the type that the headers give it.
+#define MOEFERRY_FIND_NCCL(nccl, function) find<decltype(function)>(nccl, #function)
 #define MOEFERRY_CALL_NCCL(communicator, function, ...) \
-  await(communicator, find<decltype(function)>((communicator).nccl, #function)(__VA_ARGS__), #function)
+  await(communicator, MOEFERRY_FIND_NCCL((communicator).nccl, function)(__VA_ARGS__), #function)
 
 void check_library_and_driver(int device) {
   const int loaded = NcclMessaging().version;
@@ -80,6 +82,20 @@ ncclDevCommRequirements negotiate(NcclCommunicator& communicator, const GinLinks
   return requirements;
 }
 
+/// Whether NCCL has let go of the arena. A transfer that has failed is no obstacle.
+bool release(NcclCommunicator& communicator, const Port& port, bool has_queues) {
+  const NcclMessaging& nccl = communicator.nccl;
+  bool released = false;
+  communicator.use([&](void* untyped) {
+    auto* handle = static_cast<ncclComm_t>(untyped);
+    const BesideCaptures beside_captures;
+    if (has_queues) MOEFERRY_FIND_NCCL(nccl, ncclDevCommDestroy)(handle, &port.communicator);
+    released = port.window == nullptr ||
+               MOEFERRY_FIND_NCCL(nccl, ncclCommWindowDeregister)(handle, port.window) == ncclSuccess;
+  });
+  return released;
+}
+
 }  // namespace
 
 std::shared_ptr<Connection> Connection::open(const HopSetup& setup, const GinLinks& links) {
@@ -95,7 +111,7 @@ std::shared_ptr<Connection> Connection::open(const HopSetup& setup, const GinLin
       made->create_port(bytes, requirements);
     });
   } catch (const Error&) {
-    communicator->abort();  // The step may still be waiting inside NCCL.
+    communicator->abort(made->local_);  // The step may still be waiting inside NCCL.
     throw;
   }
   return made;
@@ -108,21 +124,19 @@ Connection::Connection(const HopSetup& setup, std::shared_ptr<NcclCommunicator> 
             .local = local_.get(),
             .monitor = &setup.backend.monitor()} {}
 
+// The driver can crash if NCCL unmaps its window while the arena is unmapped. So the window goes first, and
+// failing that the arena stays until the communicator has gone.
 Connection::~Connection() {
-  // An abort loses nothing, since every kernel has flushed its puts, and unlike a finalize it waits for no
-  // peer.
-  tear_down([communicator = communicator_, local = local_, port = port_, has_queues = has_queues_] {
-    if (has_queues) {
-      error_of([&] {
-        const BesideCaptures beside_captures;
-        communicator->use([&](void* handle) {
-          MOEFERRY_CALL_NCCL(*communicator, ncclDevCommDestroy, static_cast<ncclComm_t>(handle),
-                             &port.communicator);
-        });
-      });
-    }
-    communicator->abort();
-  });
+  // NCCL does this without its peers, but a plugin might not.
+  constexpr Seconds kPatience{2};
+  Errand errand(Errand::Where::kOnThread, "closing transport gin",
+                [communicator = communicator_, local = local_, port = port_, has_queues = has_queues_] {
+                  bool released = false;
+                  error_of([&] { released = release(*communicator, port, has_queues); });
+                  // Every kernel has flushed its puts, so this loses nothing, and it waits for no peer.
+                  communicator->abort(released ? nullptr : local);
+                });
+  errand.wait(Deadline(kPatience));
 }
 
 void Connection::create_port(std::int64_t arena_bytes, const ncclDevCommRequirements& requirements) {

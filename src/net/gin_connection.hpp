@@ -16,7 +16,7 @@ class Connection {
   static std::shared_ptr<Connection> open(const HopSetup& setup, const GinLinks& links);
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
-  /// No kernel may use the port any more. NCCL's part is freed in the background.
+  /// No kernel may use the port any more. Waits for no peer.
   ~Connection();
 
   const Port& port() const noexcept { return port_; }

@@ -44,6 +44,7 @@ class GinHop final : public Hop {
     lanes_.finish(lane, stream);
   }
 
+  bool idle() override { return lanes_.idle(); }
   bool steered_by_device() const noexcept override { return true; }
   void halt() noexcept override { store_release(&connection_->port().monitor->halt, 1); }
 

@@ -24,8 +24,7 @@ void await_teardowns() {
   while (teardowns_running > 0 && !deadline.passed()) std::this_thread::sleep_for(1ms);
 }
 
-}  // namespace
-
+/// Nobody is left to hear of its errors.
 void tear_down(std::function<void()> work) {
   ++teardowns_running;
   const Errand errand(Errand::Where::kOnThread, "ending a communicator", [work = std::move(work)] {
@@ -33,6 +32,8 @@ void tear_down(std::function<void()> work) {
     --teardowns_running;
   });
 }
+
+}  // namespace
 
 NcclCommunicator::~NcclCommunicator() {
   *aborted_ = true;
@@ -82,9 +83,9 @@ void NcclCommunicator::complete(int result, const char* call) const {
   nccl.check(result, call);
 }
 
-void NcclCommunicator::abort() noexcept {
+void NcclCommunicator::abort(std::shared_ptr<void> in_use) noexcept {
   if (aborted_->exchange(true)) return;
-  tear_down([self = weak_from_this().lock()] { self->abort_now(); });
+  tear_down([self = weak_from_this().lock(), in_use = std::move(in_use)] { self->abort_now(); });
 }
 
 void NcclCommunicator::abort_now() {

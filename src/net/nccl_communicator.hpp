@@ -31,8 +31,8 @@ class NcclCommunicator : public std::enable_shared_from_this<NcclCommunicator> {
   /// Inside use(): checks a result, and waits for it if NCCL_COMM_BLOCKING=0 has left it pending.
   void complete(int result, const char* call) const;
 
-  /// Makes its kernels end, queued and captured ones too. Never blocks.
-  void abort() noexcept;
+  /// Makes its kernels end, queued and captured ones too. Never blocks. Holds `in_use` until NCCL is done.
+  void abort(std::shared_ptr<void> in_use = nullptr) noexcept;
   bool aborted() const noexcept { return *aborted_; }
   /// Also set once the communicator is gone.
   std::shared_ptr<const std::atomic<bool>> stop_flag() const { return aborted_; }
@@ -50,9 +50,6 @@ class NcclCommunicator : public std::enable_shared_from_this<NcclCommunicator> {
   std::mutex mutex_;
   std::atomic<void*> handle_ = nullptr;
 };
-
-/// Runs `work` in the background; the process waits briefly for it at exit. Nobody hears of its errors.
-void tear_down(std::function<void()> work);
 
 /// Collective. Loads NCCL, and connects a communicator within the mesh's deadline.
 std::shared_ptr<NcclCommunicator> connect_nccl(Mesh& mesh, int device);

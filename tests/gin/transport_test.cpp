@@ -201,11 +201,12 @@ GIN_TEST(ClosingGivesTheArenaBack, 2, Nodes::kEachAlone) {
     RoundTrip(rank, exchange, scenario).run();
     require(taken() > kArenaBytes, "the two arenas take only ", taken(), " bytes");
   });
-  for (int turn = 0; turn < 200 && taken() > kArenaBytes / 4; ++turn) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(50));
-  }
   require(taken() <= kArenaBytes / 4, taken(), " bytes are still taken");
   rank.meet();
+}
+
+GIN_TEST(ExchangesComeAndGoInQuickSuccession, 4, Nodes::kHalves) {
+  for (int turn = 0; turn < 100; ++turn) make_round_trip(rank);
 }
 
 void share_nccl_hosts_in_pairs(const Rank& rank) {
