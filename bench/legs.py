@@ -74,9 +74,8 @@ def main() -> None:
             for layout in ("rank", "expert"):
                 dispatch, combine = measure(ep, tokens, layout)
                 if rank == 0:
-                    print(
-                        f"{tokens:5} tokens, {layout:6}: dispatch {dispatch:6.0f} us, combine {combine:6.0f} us"
-                    )
+                    times = f"dispatch {dispatch:6.0f} us, combine {combine:6.0f} us"
+                    print(f"{tokens:5} tokens, {layout:6}: {times}")
     dist.destroy_process_group()
 
 

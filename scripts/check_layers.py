@@ -49,13 +49,12 @@ MAY_IMPORT = {
     "torch": "",
     "moeferry": "",
     "moeferry._torch": "moeferry torch",
-    "moeferry._network.gloo": "moeferry torch",
     "moeferry.deep_ep": "moeferry moeferry._torch torch",
     "deep_ep": "moeferry moeferry.deep_ep torch",
     "moeferry.bench": "moeferry moeferry.deep_ep deep_ep torch",
 }
 # Any may import these inside a function, which keeps PyTorch optional.
-OPTIONAL = {"torch", "moeferry._torch", "moeferry._network.gloo"}
+OPTIONAL = {"torch", "moeferry._torch"}
 
 
 def refusals(table: dict[str, str], path: Path, layer: str, used: set[str]) -> Iterator[str]:
