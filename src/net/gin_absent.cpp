@@ -7,8 +7,7 @@ namespace moeferry {
 std::shared_ptr<Hop> make_gin_hop(const HopSetup& /*setup*/) {
   throw InvalidArgument(
       "transport is gin, but moeferry was built without the headers of NCCL 2.30.4 or later; name their "
-      "folder in "
-      "the CMake variable MOEFERRY_NCCL_INCLUDE_DIR");
+      "folder in the CMake variable MOEFERRY_NCCL_INCLUDE_DIR");
 }
 
 }  // namespace moeferry

@@ -46,10 +46,8 @@ ncclGinConnectionType_t choose_reach(const ncclCommProperties& offer, const GinL
   if (offer.railedGinType == NCCL_GIN_TYPE_NONE) {
     throw SystemError(
         "transport gin needs a GIN back end, and NCCL found none that all ranks have. It takes an RDMA card "
-        "that "
-        "NCCL drives itself, or a network plugin with a GIN ABI that this NCCL accepts; `moeferry doctor "
-        "libs` "
-        "checks the plugin, and `moeferry doctor log` reads what NCCL_DEBUG=INFO prints");
+        "that NCCL drives itself, or a network plugin with a GIN ABI that this NCCL accepts; `moeferry "
+        "doctor libs` checks the plugin, and `moeferry doctor log` reads what NCCL_DEBUG=INFO prints");
   }
   if (!offer.deviceApiSupport) {
     throw SystemError(
@@ -60,8 +58,7 @@ ncclGinConnectionType_t choose_reach(const ncclCommProperties& offer, const GinL
   if (offer.ginType == NCCL_GIN_TYPE_NONE) {
     throw SystemError(
         "transport gin must cross rails, because ranks that NCCL finds on one machine are on different "
-        "nodes, "
-        "but NCCL offers GIN only along rails, as it does with NCCL_CROSS_NIC=0");
+        "nodes, but NCCL offers GIN only along rails, as it does with NCCL_CROSS_NIC=0");
   }
   return NCCL_GIN_CONNECTION_FULL;
 }
@@ -129,13 +126,13 @@ Connection::Connection(const HopSetup& setup, std::shared_ptr<NcclCommunicator> 
 Connection::~Connection() {
   // NCCL does this without its peers, but a plugin might not.
   constexpr Seconds kPatience{2};
-  Errand errand(Errand::Where::kOnThread, "closing transport gin",
-                [communicator = communicator_, local = local_, port = port_, has_queues = has_queues_] {
-                  bool released = false;
-                  error_of([&] { released = release(*communicator, port, has_queues); });
-                  // Every kernel has flushed its puts, so this loses nothing, and it waits for no peer.
-                  communicator->abort(released ? nullptr : local);
-                });
+  Errand errand =
+      tear_down([communicator = communicator_, local = local_, port = port_, has_queues = has_queues_] {
+        bool released = false;
+        error_of([&] { released = release(*communicator, port, has_queues); });
+        // Every kernel has flushed its puts, so this loses nothing, and it waits for no peer.
+        communicator->abort(released ? nullptr : local);
+      });
   errand.wait(Deadline(kPatience));
 }
 

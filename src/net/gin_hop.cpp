@@ -25,11 +25,7 @@ class GinHop final : public Hop {
   /// goes.
   ~GinHop() override {
     halt();
-    error_of([this] {
-      const OnDevice on_device(device_);
-      const BesideCaptures beside_captures;
-      log_cuda(cudaDeviceSynchronize(), "finish its work before the network was closed");
-    });
+    error_of([this] { lanes_.drain(); });
   }
 
   void start(const Shipment& shipment, Stream on) override {

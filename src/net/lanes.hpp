@@ -34,14 +34,16 @@ class Lanes {
   void start(const Shipment& shipment, Stream on, Queue&& queue) {
     auto* stream = static_cast<cudaStream_t>(on);
     forked_[shipment.lane] = shipment.overlaps;
+    cudaStreamCaptureStatus capture{};
+    check_cuda(cudaStreamIsCapturing(stream, &capture), "start a transfer");
+    was_captured_ |= capture != cudaStreamCaptureStatusNone;
     if (!shipment.overlaps) return queue(stream);
     cudaEvent_t event = events_[shipment.lane];
     check_cuda(cudaEventRecord(event, stream), "start a transfer");
     check_cuda(cudaStreamWaitEvent(side_, event), "start a transfer");
     queue(side_);
     check_cuda(cudaEventRecord(event, side_), "start a transfer");
-    cudaStreamCaptureStatus capture{};
-    check_cuda(cudaStreamIsCapturing(side_, &capture), "start a transfer");
+
     if (capture == cudaStreamCaptureStatusNone)
       check_cuda(cudaEventRecord(events_[kLastEager], side_), "start a transfer");
   }
@@ -58,6 +60,15 @@ class Lanes {
     return cudaEventQuery(events_[kLastEager]) != cudaErrorNotReady;
   }
 
+  /// Waits for the transfers that the back end's drain() may miss. Waiting for the device would end any
+  /// capture of the caller's, so it does that only if a graph may hold some.
+  void drain() const {
+    const OnDevice on_device(device_);
+    const BesideCaptures beside_captures;
+    log_cuda(was_captured_ ? cudaDeviceSynchronize() : cudaEventSynchronize(events_[kLastEager]),
+             "end the transfers");
+  }
+
  private:
   /// After the events of the two lanes, which cannot be queried once they have been captured.
   static constexpr int kLastEager = 2;
@@ -66,6 +77,7 @@ class Lanes {
   cudaStream_t side_ = nullptr;
   std::array<cudaEvent_t, 3> events_{};
   std::array<bool, 2> forked_{};
+  bool was_captured_ = false;
 };
 
 }  // namespace moeferry

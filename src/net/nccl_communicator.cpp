@@ -24,16 +24,15 @@ void await_teardowns() {
   while (teardowns_running > 0 && !deadline.passed()) std::this_thread::sleep_for(1ms);
 }
 
-/// Nobody is left to hear of its errors.
-void tear_down(std::function<void()> work) {
-  ++teardowns_running;
-  const Errand errand(Errand::Where::kOnThread, "ending a communicator", [work = std::move(work)] {
-    error_of(work);
-    --teardowns_running;
-  });
-}
-
 }  // namespace
+
+Errand tear_down(std::function<void()> work) {
+  ++teardowns_running;
+  return {Errand::Where::kOnThread, "ending a communicator", [work = std::move(work)] {
+            error_of(work);
+            --teardowns_running;
+          }};
+}
 
 NcclCommunicator::~NcclCommunicator() {
   *aborted_ = true;

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 
+#include "group/errand.hpp"
 #include "group/mesh.hpp"
 #include "net/nccl_library.hpp"
 
@@ -50,6 +51,9 @@ class NcclCommunicator : public std::enable_shared_from_this<NcclCommunicator> {
   std::mutex mutex_;
   std::atomic<void*> handle_ = nullptr;
 };
+
+/// Runs `work` in the background; the process waits briefly for it at exit. Nobody hears of its errors.
+Errand tear_down(std::function<void()> work);
 
 /// Collective. Loads NCCL, and connects a communicator within the mesh's deadline.
 std::shared_ptr<NcclCommunicator> connect_nccl(Mesh& mesh, int device);
