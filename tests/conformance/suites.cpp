@@ -14,7 +14,8 @@ std::vector<Nodes> nodes_for(const std::string& name, Suites suite) {
                               Nodes::kUneven};
   if (std::getenv("MOEFERRY_TEST_ALL_NODES") != nullptr) return {kKinds.begin(), kKinds.end()};
   if (suite == kCudaNodes) return {Nodes::kHalves};
-  // By name, so that a new case moves no other. Each of the three CPU suites gives a case a different kind.
+  if (suite == kGlooNodes) return {kKinds.begin(), kKinds.begin() + 3};
+  // By name, so that a new case moves no other.
   unsigned turn = std::countr_zero(unsigned{suite});
   for (const char letter : name) turn += letter;
   return {kKinds[turn % 3]};
