@@ -24,9 +24,10 @@ MAY_INCLUDE = {
     "c_api": "moeferry core group exchange",
     "binding": "moeferry core",
     "verify": "moeferry",
-    "bench": "moeferry verify",
+    "job": "moeferry verify",
+    "bench": "moeferry verify job",
     "doctor": "",
-    "cli": "moeferry bench verify doctor",
+    "cli": "moeferry verify job bench doctor",
 }
 
 # Folders of src/doctor/.

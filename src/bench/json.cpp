@@ -4,7 +4,7 @@
 
 #include "bench/report.hpp"
 #include "moeferry/exchange.hpp"
-#include "verify/failure.hpp"
+#include "verify/text.hpp"
 
 namespace moeferry::bench {
 namespace {

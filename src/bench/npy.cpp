@@ -5,7 +5,7 @@
 #include <sstream>
 
 #include "bench/workload.hpp"
-#include "verify/failure.hpp"
+#include "verify/text.hpp"
 
 namespace moeferry::bench {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "bench/floor.hpp"
-#include "verify/failure.hpp"
+#include "verify/text.hpp"
 
 namespace moeferry::bench {
 namespace {

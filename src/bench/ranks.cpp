@@ -6,8 +6,8 @@
 #include <climits>
 #include <map>
 
-#include "bench/job/job.hpp"
-#include "verify/failure.hpp"
+#include "job/job.hpp"
+#include "verify/text.hpp"
 
 #if MOEFERRY_WITH_CUDA
 #include "verify/cuda_check.hpp"
@@ -25,7 +25,7 @@ std::string host_name() {
 }
 
 std::string node_name() {
-  const std::string given = variable("MOEFERRY_NODE_ID");
+  const std::string given = job::variable("MOEFERRY_NODE_ID");
   return given.empty() ? host_name() : given;
 }
 
@@ -52,7 +52,7 @@ int count_gpus(const std::string& device) {
 
 }  // namespace
 
-Ranks::Ranks(const RankOptions& options, Job* job, Defaults defaults) : job_(job) {
+Ranks::Ranks(const RankOptions& options, job::Job* job, Defaults defaults) : job_(job) {
   // The selftest's own processes inherit it.
   if (!options.transport.empty()) setenv("MOEFERRY_TRANSPORT", options.transport.c_str(), 1);
   if (are_threads()) verify::prepare_cuda_environment();
@@ -80,7 +80,7 @@ Ranks::Ranks(const RankOptions& options, Job* job, Defaults defaults) : job_(job
   crowd_ = neighbours_ = on_gpu() ? (size() + gpus - 1) / gpus : size();
 }
 
-void Ranks::join(Job& job) {
+void Ranks::join(job::Job& job) {
   setting_.ranks = job.launcher().size;
   setting_.launcher = job.launcher().name;
   const std::vector<std::string> kinds = job.gather(on_gpu() ? "a GPU" : "no GPU");

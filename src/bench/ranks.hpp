@@ -6,13 +6,15 @@
 
 #include "bench/report.hpp"
 
+namespace moeferry::job {
+class Job;
+}
+
 namespace moeferry::verify {
 class Rank;
 }
 
 namespace moeferry::bench {
-
-class Job;
 
 struct RankOptions {
   /// cpu, cuda, or auto for the GPUs if there are any.
@@ -40,7 +42,7 @@ class Ranks {
   };
 
   /// Throws InvalidArgument.
-  Ranks(const RankOptions& options, Job* job, Defaults defaults);
+  Ranks(const RankOptions& options, job::Job* job, Defaults defaults);
 
   const Setting& setting() const { return setting_; }
   int size() const { return setting_.ranks; }
@@ -60,9 +62,9 @@ class Ranks {
   void together(const std::function<void()>& work);
 
  private:
-  void join(Job& job);
+  void join(job::Job& job);
 
-  Job* job_;
+  job::Job* job_;
   Setting setting_;
   int gpu_ = 0;
   int processors_ = 0;

@@ -5,8 +5,8 @@
 #include <filesystem>
 #include <fstream>
 
-#include "bench/job/job.hpp"
 #include "cli/exchange_commands.hpp"
+#include "job/job.hpp"
 
 namespace moeferry::cli {
 namespace {
@@ -38,7 +38,7 @@ void save(const std::string& path, const std::string& content) {
 
 }  // namespace
 
-ExitStatus run_bench(const BenchOptions& options, bool json, bench::Job* job) {
+ExitStatus run_bench(const BenchOptions& options, bool json, job::Job* job) {
   const bool reports = job == nullptr || job->launcher().rank == 0;
   bench::Ranks ranks(options.ranks, job, {.on_cpu = 2, .on_one_gpu = 8});
   std::vector<bench::Row> peers;

@@ -35,10 +35,10 @@ int run_in_python(const std::vector<std::string>& arguments, nb::handle connect,
     });
   };
   const nb::gil_scoped_release no_gil;
-  return run_exchange_program(arguments, {}, [&](const bench::Launcher&, bench::Seconds patience) {
+  return run_exchange_program(arguments, {}, [&](const job::Launcher&, job::Seconds patience) {
     return call_python([&] {
-      return bench::Connection{.all_gather = gather,
-                               .group = nb::cast<const Group&>(connect(patience.count()))};
+      return job::Connection{.all_gather = gather,
+                             .group = nb::cast<const Group&>(connect(patience.count()))};
     });
   });
 }

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <sstream>
 #include <stdexcept>
-#include <string>
+
+#include "verify/text.hpp"
 
 namespace moeferry::verify {
 
@@ -11,13 +11,6 @@ class Failure : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
-
-template <typename... Parts>
-std::string text(const Parts&... parts) {
-  std::ostringstream stream;
-  (stream << ... << parts);
-  return stream.str();
-}
 
 template <typename... Parts>
 void require(bool condition, const Parts&... complaint) {

@@ -2,8 +2,8 @@
 #include <mutex>
 #include <thread>
 
-#include "verify/failure.hpp"
 #include "verify/launch.hpp"
+#include "verify/text.hpp"
 
 namespace moeferry::verify {
 namespace {

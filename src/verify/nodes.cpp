@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "verify/failure.hpp"
+#include "verify/text.hpp"
 
 namespace moeferry::verify {
 namespace {

@@ -1,13 +1,13 @@
-#include "bench/job/launcher.hpp"
+#include "job/launcher.hpp"
 
 #include <charconv>
 #include <cstdlib>
 
 #include "moeferry/error.hpp"
 #include "moeferry/types.hpp"
-#include "verify/failure.hpp"
+#include "verify/text.hpp"
 
-namespace moeferry::bench {
+namespace moeferry::job {
 namespace {
 
 using verify::text;
@@ -114,4 +114,4 @@ Seconds settle_patience() {
   return Seconds(2 * parse(variable("MOEFERRY_TIMEOUT"), "MOEFERRY_TIMEOUT", 0.001, 1e9));
 }
 
-}  // namespace moeferry::bench
+}  // namespace moeferry::job

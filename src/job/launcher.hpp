@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-namespace moeferry::bench {
+namespace moeferry::job {
 
 using Seconds = std::chrono::duration<double>;
 
@@ -33,4 +33,4 @@ Seconds settle_patience();
 /// Empty if it is unset.
 std::string variable(const char* name);
 
-}  // namespace moeferry::bench
+}  // namespace moeferry::job

@@ -4,10 +4,10 @@
 #include <mutex>
 #include <thread>
 
-#include "bench/job/connection.hpp"
+#include "job/connection.hpp"
 #include "moeferry/mpi.hpp"
 
-namespace moeferry::bench {
+namespace moeferry::job {
 namespace {
 
 // Starting and ending MPI wait for every rank with no deadline, and cannot be interrupted.
@@ -46,4 +46,4 @@ Connection connect_over_mpi(const Launcher& launcher, Seconds patience) {
 
 void moeferry_mpi_module(Connect* connect) { *connect = connect_over_mpi; }
 
-}  // namespace moeferry::bench
+}  // namespace moeferry::job

@@ -3,10 +3,10 @@
 #include <functional>
 #include <optional>
 
-#include "bench/job/launcher.hpp"
+#include "job/launcher.hpp"
 #include "moeferry/group.hpp"
 
-namespace moeferry::bench {
+namespace moeferry::job {
 
 /// How the processes of a job reach one another.
 struct Connection {
@@ -28,4 +28,4 @@ Connection connect_to_rank_0(const Launcher& launcher, Seconds patience);
 /// The one export of the module that is linked with MPI, so that the command itself needs none.
 extern "C" [[gnu::visibility("default")]] void moeferry_mpi_module(Connect* connect);
 
-}  // namespace moeferry::bench
+}  // namespace moeferry::job

@@ -4,10 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "bench/job/connection.hpp"
+#include "job/connection.hpp"
 #include "verify/launch.hpp"
 
-namespace moeferry::bench {
+namespace moeferry::job {
 
 /// The processes that a launcher started, as one of them sees them. All but launcher() is collective. Once a
 /// rank has been lost, nothing waits any more.
@@ -38,4 +38,4 @@ class Job {
   std::string loss_;
 };
 
-}  // namespace moeferry::bench
+}  // namespace moeferry::job

@@ -1,4 +1,4 @@
-#include "bench/job/job.hpp"
+#include "job/job.hpp"
 
 #include <dlfcn.h>
 
@@ -6,9 +6,9 @@
 #include <cstdio>
 #include <utility>
 
-#include "verify/failure.hpp"
+#include "verify/text.hpp"
 
-namespace moeferry::bench {
+namespace moeferry::job {
 namespace {
 
 using verify::text;
@@ -116,4 +116,4 @@ int Job::end(int status) {
   return status;
 }
 
-}  // namespace moeferry::bench
+}  // namespace moeferry::job

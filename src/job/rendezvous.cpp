@@ -9,11 +9,11 @@
 #include <cstring>
 #include <utility>
 
-#include "bench/job/connection.hpp"
+#include "job/connection.hpp"
 #include "moeferry/error.hpp"
-#include "verify/failure.hpp"
+#include "verify/text.hpp"
 
-namespace moeferry::bench {
+namespace moeferry::job {
 namespace {
 
 using verify::text;
@@ -224,4 +224,4 @@ Connection connect_to_rank_0(const Launcher& launcher, Seconds patience) {
   return launcher.rank == 0 ? connect_as<Hub>(launcher, patience) : connect_as<Spoke>(launcher, patience);
 }
 
-}  // namespace moeferry::bench
+}  // namespace moeferry::job
