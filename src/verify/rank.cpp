@@ -62,9 +62,10 @@ Options Rank::seated(Options options) const {
   options.device = queue_->device();
   if (options.node.empty()) options.node = seat_.node;
   if (std::getenv("MOEFERRY_TIMEOUT") == nullptr) {
-    // Setting up NCCL takes seconds, and ranks that another program started may need it.
-    const bool peer_memory_only = seat_.node.empty() && seat_.gpu < 0;
-    options.timeout = on_gpu() && peer_memory_only ? kGpuTimeout : kTimeout;
+    // Setting up NCCL takes seconds. Ranks that another program started may need it, as do GPUs with no peer
+    // access.
+    const bool one_gpu = on_gpu() && seat_.node.empty() && seat_.gpu < 0 && cuda_device_count() == 1;
+    options.timeout = one_gpu ? kGpuTimeout : kTimeout;
   }
   return options;
 }
