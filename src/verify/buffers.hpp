@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <map>
-#include <memory>
 
 #include "verify/numbers.hpp"
 #include "verify/queue.hpp"

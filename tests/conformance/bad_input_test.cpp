@@ -1,7 +1,6 @@
 // Bad input gets an error that names its cause, no rank hangs, and the exchange works afterwards.
 
 #include <cmath>
-#include <cstring>
 #include <thread>
 
 #include "case.hpp"

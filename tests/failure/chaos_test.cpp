@@ -1,7 +1,6 @@
 // Each round is a job of its own in which one rank, at a random moment, is killed, stopped, aborted, closed
 // or delayed. MOEFERRY_CHAOS_ROUNDS and MOEFERRY_CHAOS_SEED (the first round's) choose the rounds.
 
-#include <algorithm>
 #include <cstdlib>
 #include <iostream>
 #include <map>

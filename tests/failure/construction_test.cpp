@@ -1,7 +1,6 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
-#include <atomic>
 #include <cstdlib>
 #include <latch>
 #include <thread>

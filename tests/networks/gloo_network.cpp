@@ -6,7 +6,6 @@
 #include <csignal>
 #include <future>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 namespace moeferry::verify {

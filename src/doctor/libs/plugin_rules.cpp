@@ -1,10 +1,7 @@
 // The rules about the plugins that a copy would bind.
 
-#include <algorithm>
-
 #include "doctor/base/format.hpp"
 #include "doctor/base/path.hpp"
-#include "doctor/libs/plugin_kinds.hpp"
 #include "doctor/libs/rules.hpp"
 
 namespace moeferry::doctor {

@@ -1,7 +1,6 @@
 #include "doctor/libs/provenance.hpp"
 
 #include "doctor/base/format.hpp"
-#include "doctor/base/path.hpp"
 #include "doctor/base/sha256.hpp"
 
 namespace moeferry::doctor {

@@ -4,7 +4,6 @@
 
 #include "doctor/base/format.hpp"
 #include "doctor/base/path.hpp"
-#include "doctor/libs/plugin_kinds.hpp"
 
 namespace moeferry::doctor {
 namespace {

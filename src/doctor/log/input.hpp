@@ -1,7 +1,5 @@
 #pragma once
 
-#include <string>
-
 #include "doctor/base/findings.hpp"
 #include "doctor/log/analyzer.hpp"
 
