@@ -1,6 +1,6 @@
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS core/*.cpp group/*.cpp memory/*.cpp net/*.cpp cpu/*.cpp exchange/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS core/*.cpp system/*.cpp group/*.cpp memory/*.cpp net/*.cpp cpu/*.cpp exchange/*.cpp)
 if(MOEFERRY_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cpp cuda/*.cu)
   list(APPEND sources ${cuda_sources})

@@ -2,7 +2,7 @@
 
 #include <new>
 
-#include "group/system.hpp"
+#include "system/os.hpp"
 
 namespace moeferry::c_api {
 moeferry_status guarded(moeferry_error** error, const std::function<void()>& body) noexcept {

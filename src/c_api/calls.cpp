@@ -4,7 +4,7 @@
 
 #include "c_api/boundary.hpp"
 #include "c_api/convert.hpp"
-#include "group/system.hpp"
+#include "system/os.hpp"
 
 using namespace moeferry;
 using namespace moeferry::c_api;

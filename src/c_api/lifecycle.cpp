@@ -5,8 +5,8 @@
 #include "c_api/boundary.hpp"
 #include "c_api/convert.hpp"
 #include "exchange/construct.hpp"
-#include "group/system.hpp"
 #include "moeferry/nccl.hpp"
+#include "system/os.hpp"
 
 using namespace moeferry;
 using namespace moeferry::c_api;

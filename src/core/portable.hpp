@@ -19,6 +19,14 @@
 
 namespace moeferry {
 
+#ifdef __CUDACC__
+__device__ __forceinline__ std::uint64_t nanoseconds() {
+  std::uint64_t now = 0;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+#endif
+
 template <class T>
 MOEFERRY_HD constexpr T smaller(T a, T b) {
   return b < a ? b : a;

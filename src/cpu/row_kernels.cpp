@@ -1,13 +1,13 @@
 #include "cpu/row_kernels.hpp"
 
-#include <cstdlib>
-#include <string_view>
+#include <string>
 
 #include "core/text.hpp"
 #include "cpu/bfloat16_sums.hpp"
 #include "cpu/numbers.hpp"
 #include "cpu/streaming.hpp"
 #include "moeferry/error.hpp"
+#include "system/os.hpp"
 
 namespace moeferry::cpu {
 namespace {
@@ -131,8 +131,7 @@ MOEFERRY_ROW_KERNELS(avx512, gnu::flatten, gnu::target("avx512f,avx512bw,avx512v
 }  // namespace
 
 RowKernels select_row_kernels() {
-  const char* setting = std::getenv("MOEFERRY_CPU_ISA");
-  const std::string_view widest = setting && *setting ? setting : "avx512";
+  const std::string widest = environment("MOEFERRY_CPU_ISA", "avx512");
   if (widest != "avx512" && widest != "avx2" && widest != "portable") {
     throw InvalidArgument(text("MOEFERRY_CPU_ISA is \"", widest, "\"; it must be portable, avx2 or avx512"));
   }

@@ -2,21 +2,20 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdlib>
-#include <string_view>
+#include <string>
 
 #include "cuda/kernels.hpp"
 #include "cuda/resources.hpp"
 #include "memory/cuda_graph.hpp"
-#include "memory/cuda_status.hpp"
+#include "memory/cuda_scopes.hpp"
 #include "protocol/lean.hpp"
+#include "system/os.hpp"
 
 namespace moeferry {
 namespace {
 
 bool bulk_copies_allowed() {
-  const char* setting = std::getenv("MOEFERRY_BULK_COPIES");
-  const std::string_view value = setting && *setting ? setting : "1";
+  const std::string value = environment("MOEFERRY_BULK_COPIES", "1");
   if (value != "0" && value != "1") {
     throw InvalidArgument(text("MOEFERRY_BULK_COPIES is \"", value, "\"; it must be 0 or 1"));
   }
@@ -47,27 +46,22 @@ std::int64_t stride_of(const Arenas& arenas, int rank) {
 /// Orders each call after the one before it, whatever their streams.
 class CallOrder {
  public:
-  CallOrder() { check_cuda(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event"); }
-  CallOrder(const CallOrder&) = delete;
-  CallOrder& operator=(const CallOrder&) = delete;
-  ~CallOrder() { cudaEventDestroy(event_); }
-
   void before_call(cudaStream_t stream) const {
     if (!any_ || (stream == stream_ && stream != cudaStreamPerThread)) return;
-    check_cuda(cudaStreamWaitEvent(stream, event_), "order a call after the previous one");
+    check_cuda(cudaStreamWaitEvent(stream, event_.get()), "order a call after the previous one");
   }
 
   void after_call(cudaStream_t stream) {
-    check_cuda(cudaEventRecord(event_, stream), "record the end of a call");
+    check_cuda(cudaEventRecord(event_.get(), stream), "record the end of a call");
     stream_ = stream;
     any_ = true;
   }
 
   void forget() { any_ = false; }
-  cudaEvent_t event() const { return event_; }
+  cudaEvent_t event() const { return event_.get(); }
 
  private:
-  cudaEvent_t event_ = nullptr;
+  Event event_;
   cudaStream_t stream_ = nullptr;
   bool any_ = false;
 };

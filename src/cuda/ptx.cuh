@@ -42,12 +42,6 @@ MOEFERRY_DEVICE void each_lane(unsigned mask, Body&& body) {
   for (; mask != 0; mask &= mask - 1) body(__ffs(static_cast<int>(mask)) - 1);
 }
 
-MOEFERRY_DEVICE std::uint64_t nanoseconds() {
-  std::uint64_t now = 0;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  return now;
-}
-
 MOEFERRY_DEVICE void prefetch_to_l1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "memory/cuda_status.hpp"
+#include "memory/cuda_scopes.hpp"
 
 namespace moeferry::gpu {
 

@@ -11,9 +11,9 @@
 #include "exchange/sizing.hpp"
 #include "group/nodes.hpp"
 #include "group/rendezvous.hpp"
-#include "group/system.hpp"
 #include "memory/host_arena.hpp"
 #include "net/hops.hpp"
+#include "system/os.hpp"
 
 #if MOEFERRY_WITH_CUDA
 #include "cuda/backend.hpp"

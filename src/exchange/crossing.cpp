@@ -29,7 +29,7 @@ Crossing::Crossing(Turn& turn, Call& call, const RoutingShape* shape)
   leg_.nodes = state_.topology.nodes();
   leg_.parcels = state_.parcels;
   leg_.hop_strands = !turn.on_cpu() && !hop_.steered_by_device();
-  leg_.generation = state_.turns.hop_generation;
+  leg_.generation = state_.history.hop_generation;
   call_.round_tokens = 1;
   if (call_.op != Op::kDispatch) call_.header[kFieldHostWait] = waits_;
   if (!shape) return;
@@ -62,13 +62,13 @@ void Crossing::size_rounds() {
 }
 
 void Crossing::meet(int workers, const Handle& handle) {
-  turn_.finish_through(state_.turns.last_ticket);
+  turn_.finish_through(state_.history.last_ticket);
   workers_ = workers;
   leg_.routing = node_routing_of(handle);
   run_leg(Leg::Kind::kGreet);
   exchange_greetings();
   leg_.last = !call_.moves_rows();
-  if (waits_) call_.host_ticket = ++state_.turns.last_ticket;
+  if (waits_) call_.host_ticket = ++state_.history.last_ticket;
   run_leg(Leg::Kind::kMeet);
   if (!waits_) return;
   turn_.await_counts(std::exchange(call_.host_ticket, 0));
@@ -88,10 +88,10 @@ Ticket Crossing::move_rows(const Handle& handle, KeptMemory keep_alive) {
     leg_.last = round + 1 == rounds;
     if (leg_.last && call_.split()) {
       describe_leg(Leg::Kind::kMove, round);
-      Turns& turns = state_.turns;
-      turns.unfinished.push_back({++turns.last_ticket, call_, workers_, std::move(keep_alive), leg_});
+      CallHistory& history = state_.history;
+      history.unfinished.push_back({++history.last_ticket, call_, workers_, std::move(keep_alive), leg_});
       state_.lifecycle->set_parked(true);
-      return turns.last_ticket;
+      return history.last_ticket;
     }
     hop_.finish(round & 1, turn_.stream());
     const int next = round + 2 < rounds ? round + 2 : -1;

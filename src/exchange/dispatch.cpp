@@ -37,7 +37,7 @@ class Dispatch {
       if (!host_wait_) outputs_.bind_for_finish();
     });
     if (args_.zero_copy) {
-      int& slot = state_.turns.next_zero_copy_slot;
+      int& slot = state_.history.next_zero_copy_slot;
       slot = (slot + 1) % state_.options.zero_copy_slots;
     }
 
@@ -158,7 +158,7 @@ class Dispatch {
     require(!args_.options.split || !args_.zero_copy,
             "a split call cannot be zero_copy: its start knows no final rows");
     call_.header[kFieldOp] = static_cast<std::uint32_t>(call_.op);
-    if (args_.zero_copy) call_.header[kFieldBuffer] = 2 * state_.turns.next_zero_copy_slot;
+    if (args_.zero_copy) call_.header[kFieldBuffer] = 2 * state_.history.next_zero_copy_slot;
     call_.zero_padding = args_.zero_padding && call_.by_expert() && call_.alignment > 1;
   }
 
@@ -194,7 +194,7 @@ class Dispatch {
   }
 
   void run_around_host_wait() {
-    call_.host_ticket = ++state_.turns.last_ticket;
+    call_.host_ticket = ++state_.history.last_ticket;
     call_.finishes = false;
     turn_.run(call_, workers_);
     turn_.await_counts(call_.host_ticket);

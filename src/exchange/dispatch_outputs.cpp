@@ -117,14 +117,14 @@ Array Exchange::combine_buffer(const Matrix& dispatched_x, DType dtype, std::int
             state_->layout.sizes.zero_copy_buffer, "; raise zero_copy_rows or hidden");
   });
 
-  Turns& turns = state_->turns;
+  CallHistory& history = state_->history;
   const bool may_be_read =
-      turns.lent_rows || (turn.capturing() ? !turns.proof_was_captured : turns.graph_lends_rows);
+      history.lent_rows || (turn.capturing() ? !history.proof_was_captured : history.graph_lends_rows);
   // Across nodes, no peer reads a combine's rows in place.
   if (may_be_read && !state_->spans_nodes()) {
-    Call call{.op = Op::kSettle, .starts = false, .overlap = static_cast<int>(turns.unfinished.size())};
+    Call call{.op = Op::kSettle, .starts = false, .overlap = static_cast<int>(history.unfinished.size())};
     turn.run_part(call, 1);
-    turns.lent_rows = false;
+    history.lent_rows = false;
   }
   return view_of_arena(turn, zero_copy_buffer(turn, buffer + 1), dtype, dispatched_x.rows, hidden);
 }

@@ -25,8 +25,8 @@ void run_mask_call(Exchange::State& state, Call call, Stream stream) {
 void Exchange::finish(Ticket ticket, Stream stream) {
   const TraceRange range("moeferry::finish");
   Turn turn(*state_, stream);
-  require(ticket <= state_->turns.last_ticket, "ticket ", ticket, " was not issued by this exchange");
-  require(std::erase(state_->turns.abandoned, ticket) == 0,
+  require(ticket <= state_->history.last_ticket, "ticket ", ticket, " was not issued by this exchange");
+  require(std::erase(state_->history.abandoned, ticket) == 0,
           "this split call has no result: it was unfinished when "
           "another call's error was thrown");
   turn.finish_through(ticket);

@@ -9,7 +9,7 @@
 
 #include "core/text.hpp"
 #include "exchange/report.hpp"
-#include "group/system.hpp"
+#include "system/os.hpp"
 
 namespace moeferry {
 namespace {

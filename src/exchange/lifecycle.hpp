@@ -12,10 +12,10 @@
 #include "core/backend.hpp"
 #include "exchange/referee.hpp"
 #include "exchange/restarter.hpp"
-#include "group/fork_guard.hpp"
 #include "group/group_state.hpp"
 #include "group/mesh.hpp"
 #include "moeferry/exchange.hpp"
+#include "system/fork_guard.hpp"
 
 namespace moeferry {
 

@@ -8,9 +8,9 @@
 #include "core/text.hpp"
 #include "exchange/lifecycle.hpp"
 #include "exchange/report.hpp"
-#include "group/errand.hpp"
-#include "group/system.hpp"
 #include "protocol/monitor.hpp"
+#include "system/errand.hpp"
+#include "system/os.hpp"
 
 namespace moeferry {
 namespace {

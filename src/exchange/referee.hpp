@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "exchange/standing.hpp"
-#include "group/deadline.hpp"
 #include "group/mesh.hpp"
 #include "moeferry/topology.hpp"
+#include "system/deadline.hpp"
 
 namespace moeferry {
 

@@ -8,6 +8,7 @@
 #include "core/routing.hpp"
 #include "exchange/checks.hpp"
 #include "relay/leg.hpp"
+#include "system/os.hpp"
 
 namespace moeferry {
 namespace {
@@ -112,9 +113,9 @@ std::chrono::duration<double> resolve_timeout(const Options& options) {
   require(seconds >= 0, "timeout is ", seconds, " s; it must be positive");
   if (seconds == 0) {
     seconds = 30 * 60;
-    if (const char* setting = std::getenv("MOEFERRY_TIMEOUT"); setting && *setting) {
+    if (const std::string setting = environment("MOEFERRY_TIMEOUT"); !setting.empty()) {
       char* end = nullptr;
-      seconds = std::strtod(setting, &end);
+      seconds = std::strtod(setting.c_str(), &end);
       require(*end == '\0' && seconds > 0, "MOEFERRY_TIMEOUT is \"", setting,
               "\"; it must be a positive number of seconds");
     }

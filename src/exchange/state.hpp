@@ -7,8 +7,8 @@
 #include "core/backend.hpp"
 #include "core/links.hpp"
 #include "core/placement.hpp"
+#include "exchange/call_history.hpp"
 #include "exchange/lifecycle.hpp"
-#include "exchange/turns.hpp"
 #include "moeferry/exchange.hpp"
 
 namespace moeferry {
@@ -33,7 +33,7 @@ struct Exchange::State {
   /// Owns the back end and the control channel. Safe to use from any thread.
   std::shared_ptr<Lifecycle> lifecycle;
   /// Belongs to the thread that makes the calls.
-  Turns turns;
+  CallHistory history;
 };
 
 }  // namespace moeferry

@@ -7,7 +7,7 @@
 #include "exchange/checks.hpp"
 #include "exchange/crossing.hpp"
 #include "exchange/report.hpp"
-#include "group/system.hpp"
+#include "system/os.hpp"
 
 namespace moeferry {
 
@@ -26,10 +26,10 @@ void Turn::raise_errors() {
   if (load_acquire(&backend_->monitor().latched) == 0 || capturing()) return;
   const std::optional<Error> error = take_error(*backend_);
   if (state_.spans_nodes() && !resume_hop()) error->raise();
-  Turns& turns = state_.turns;
-  turns.abandoned.clear();
-  for (const Unfinished& split : turns.unfinished) turns.abandoned.push_back(split.ticket);
-  finish_through(turns.last_ticket);
+  CallHistory& history = state_.history;
+  history.abandoned.clear();
+  for (const Unfinished& split : history.unfinished) history.abandoned.push_back(split.ticket);
+  finish_through(history.last_ticket);
   Call resume{.op = Op::kResume, .starts = false};
   // Behind any replay that is still void on the caller's stream.
   backend_->run(resume, 1, stream_);
@@ -50,7 +50,7 @@ bool Turn::resume_hop() const {
     // The rest of a graph's replay must stay void.
     if (!on_cpu()) backend_->drain();
     hop.resume();
-    state_.turns.hop_generation = load_acquire(&monitor.stranded);
+    state_.history.hop_generation = load_acquire(&monitor.stranded);
   });
 }
 
@@ -58,7 +58,7 @@ void Turn::reject() {
   // Nothing runs during a capture, so there is no turn to take.
   if (capturing()) return;
   // If an earlier call has failed, this one is void, and that error is the one that all ranks throw.
-  finish_through(state_.turns.last_ticket);
+  finish_through(state_.history.last_ticket);
   await_idle();
   raise_errors();
   Call call{.op = Op::kReject, .retires = !state_.spans_nodes()};
@@ -84,12 +84,12 @@ void Turn::run_part(Call& call, int num_sms) {
 }
 
 void Turn::run(Call& call, int num_sms) {
-  Turns& turns = state_.turns;
-  finish_through(turns.last_ticket);
-  turns.lent_rows = call.op == Op::kCombine && call.zero_copy();
+  CallHistory& history = state_.history;
+  finish_through(history.last_ticket);
+  history.lent_rows = call.op == Op::kCombine && call.zero_copy();
   if (state_.options.zero_copy_slots > 0) {
-    turns.proof_was_captured = capturing();
-    turns.graph_lends_rows |= turns.lent_rows && turns.proof_was_captured;
+    history.proof_was_captured = capturing();
+    history.graph_lends_rows |= history.lent_rows && history.proof_was_captured;
   }
   run_part(call, num_sms);
 }
@@ -105,24 +105,24 @@ void Turn::run_split_part(Call& call, int num_sms) const {
 }
 
 Ticket Turn::start_split(Call& call, int num_sms, KeptMemory keep_alive) {
-  Turns& turns = state_.turns;
-  if (turns.unfinished.size() == 2) finish_through(turns.unfinished.front().ticket);
+  CallHistory& history = state_.history;
+  if (history.unfinished.size() == 2) finish_through(history.unfinished.front().ticket);
   // A handle is whole only once its dispatch has finished.
-  if (!turns.unfinished.empty()) {
-    const Unfinished& older = turns.unfinished.front();
+  if (!history.unfinished.empty()) {
+    const Unfinished& older = history.unfinished.front();
     if (older.call.op == Op::kDispatch && older.call.routing.head == call.routing.head)
       finish_through(older.ticket);
   }
   call.finishes = false;
-  call.overlap = static_cast<int>(turns.unfinished.size());
+  call.overlap = static_cast<int>(history.unfinished.size());
   run_split_part(call, num_sms);
-  turns.unfinished.push_back({++turns.last_ticket, call, num_sms, std::move(keep_alive)});
+  history.unfinished.push_back({++history.last_ticket, call, num_sms, std::move(keep_alive)});
   raise_errors_if_known();
-  return turns.last_ticket;
+  return history.last_ticket;
 }
 
 void Turn::finish_through(Ticket ticket) {
-  std::deque<Unfinished>& unfinished = state_.turns.unfinished;
+  std::deque<Unfinished>& unfinished = state_.history.unfinished;
   while (!unfinished.empty() && unfinished.front().ticket <= ticket) {
     Unfinished oldest = std::move(unfinished.front());
     unfinished.pop_front();

@@ -12,7 +12,7 @@
 #include <tuple>
 
 #include "core/text.hpp"
-#include "group/system.hpp"
+#include "system/os.hpp"
 
 namespace moeferry {
 namespace {

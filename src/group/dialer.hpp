@@ -4,10 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "group/deadline.hpp"
 #include "group/endpoint.hpp"
 #include "group/link.hpp"
 #include "group/tcp.hpp"
+#include "system/deadline.hpp"
 
 namespace moeferry {
 

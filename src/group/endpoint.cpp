@@ -15,10 +15,10 @@
 #include <utility>
 
 #include "core/text.hpp"
-#include "group/system.hpp"
 #include "group/tcp.hpp"
 #include "group/wire.hpp"
 #include "moeferry/exchange.hpp"
+#include "system/os.hpp"
 
 namespace moeferry {
 namespace {

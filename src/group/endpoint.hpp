@@ -8,7 +8,7 @@
 
 #include "group/addresses.hpp"
 #include "group/link.hpp"
-#include "group/unique_fd.hpp"
+#include "system/unique_fd.hpp"
 
 namespace moeferry {
 

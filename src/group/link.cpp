@@ -11,8 +11,8 @@
 #include <cstring>
 #include <utility>
 
-#include "group/system.hpp"
 #include "group/wire.hpp"
+#include "system/os.hpp"
 
 namespace moeferry {
 namespace {

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "group/deadline.hpp"
-#include "group/unique_fd.hpp"
+#include "system/deadline.hpp"
+#include "system/unique_fd.hpp"
 
 namespace moeferry {
 

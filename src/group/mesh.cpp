@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "core/text.hpp"
-#include "group/system.hpp"
 #include "group/thread_hub.hpp"
+#include "system/os.hpp"
 
 namespace moeferry {
 namespace {

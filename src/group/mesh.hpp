@@ -9,11 +9,11 @@
 #include <utility>
 #include <vector>
 
-#include "group/deadline.hpp"
 #include "group/link.hpp"
-#include "group/unique_fd.hpp"
 #include "group/wire.hpp"
 #include "moeferry/error.hpp"
+#include "system/deadline.hpp"
+#include "system/unique_fd.hpp"
 
 namespace moeferry {
 

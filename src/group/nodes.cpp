@@ -4,7 +4,7 @@
 #include <array>
 
 #include "core/text.hpp"
-#include "group/system.hpp"
+#include "system/os.hpp"
 
 namespace moeferry {
 namespace {

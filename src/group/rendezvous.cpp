@@ -10,8 +10,8 @@
 #include "core/text.hpp"
 #include "group/dialer.hpp"
 #include "group/group_state.hpp"
-#include "group/system.hpp"
 #include "group/thread_hub.hpp"
+#include "system/os.hpp"
 
 namespace moeferry {
 namespace {

@@ -8,7 +8,7 @@
 #include <cerrno>
 #include <cstring>
 
-#include "group/system.hpp"
+#include "system/os.hpp"
 
 namespace moeferry {
 namespace {

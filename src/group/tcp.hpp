@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "group/addresses.hpp"
-#include "group/unique_fd.hpp"
+#include "system/unique_fd.hpp"
 
 namespace moeferry {
 

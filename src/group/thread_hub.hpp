@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
-#include "group/deadline.hpp"
 #include "moeferry/error.hpp"
+#include "system/deadline.hpp"
 
 namespace moeferry {
 

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "memory/cuda_mapping.hpp"
-#include "memory/cuda_status.hpp"
+#include "memory/cuda_scopes.hpp"
 
 namespace moeferry {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <dlfcn.h>
 
-#include "group/system.hpp"
-#include "memory/cuda_status.hpp"
+#include "memory/cuda_scopes.hpp"
 #include "moeferry/exchange.hpp"
+#include "system/os.hpp"
 
 namespace moeferry {
 namespace {

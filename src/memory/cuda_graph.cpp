@@ -3,7 +3,7 @@
 #include <system_error>
 #include <thread>
 
-#include "memory/cuda_status.hpp"
+#include "memory/cuda_scopes.hpp"
 
 namespace moeferry {
 

@@ -5,9 +5,9 @@
 #include <cstddef>
 #include <vector>
 
-#include "group/unique_fd.hpp"
 #include "memory/cuda_driver.hpp"
-#include "memory/cuda_status.hpp"
+#include "memory/cuda_scopes.hpp"
+#include "system/unique_fd.hpp"
 
 namespace moeferry {
 

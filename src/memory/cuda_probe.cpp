@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <optional>
 
-#include "group/system.hpp"
 #include "memory/cuda_mapping.hpp"
-#include "memory/cuda_status.hpp"
+#include "memory/cuda_scopes.hpp"
+#include "system/os.hpp"
 
 namespace moeferry {
 namespace {

@@ -1,10 +1,10 @@
 #include "net/gin_connection.hpp"
 
 #include "core/text.hpp"
-#include "group/errand.hpp"
-#include "group/system.hpp"
 #include "memory/cuda_mapping.hpp"
-#include "memory/cuda_status.hpp"
+#include "memory/cuda_scopes.hpp"
+#include "system/errand.hpp"
+#include "system/os.hpp"
 
 namespace moeferry::gin {
 namespace {

@@ -1,11 +1,11 @@
 // The hop between GPU nodes on NCCL's GPU-initiated networking: a kernel puts the parcels itself.
 
 #include "core/text.hpp"
-#include "group/system.hpp"
 #include "net/gin_connection.hpp"
 #include "net/gin_launch.hpp"
 #include "net/hops.hpp"
 #include "net/lanes.hpp"
+#include "system/os.hpp"
 
 namespace moeferry {
 namespace {

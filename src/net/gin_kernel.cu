@@ -23,12 +23,6 @@ using Increment = ncclGin_SignalInc;
 __device__ ncclGinSignal_t invited(int link) { return 2 * link; }
 __device__ ncclGinSignal_t arrived(int link) { return 2 * link + 1; }
 
-__device__ Word nanoseconds() {
-  Word now = 0;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  return now;
-}
-
 /// Consumes an increment of the signal, if there is one. Its shadow, in device memory, counts those consumed.
 __device__ bool take(const ncclGin& network, ncclGinSignal_t signal) {
   std::uint64_t& taken = *network.getSignalShadowPtr(signal);

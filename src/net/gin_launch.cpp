@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "memory/cuda_status.hpp"
+#include "memory/cuda_scopes.hpp"
+#include "system/os.hpp"
 
 namespace moeferry::gin {
 namespace {
@@ -34,10 +35,10 @@ void load_kernel() {
 }
 
 int batch_size() {
-  const char* setting = std::getenv("MOEFERRY_GIN_BATCH");
-  if (setting == nullptr || *setting == 0) return kThreads;
+  const std::string setting = environment("MOEFERRY_GIN_BATCH");
+  if (setting.empty()) return kThreads;
   char* end = nullptr;
-  const long size = std::strtol(setting, &end, 10);
+  const long size = std::strtol(setting.c_str(), &end, 10);
   if (*end != 0 || size < 1 || size > kThreads) {
     throw InvalidArgument(text("MOEFERRY_GIN_BATCH is \"", setting, "\"; it must be 1 to ", kThreads));
   }

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "core/text.hpp"
-#include "group/system.hpp"
 #include "net/hops.hpp"
+#include "system/os.hpp"
 
 namespace moeferry {
 namespace {

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "core/hop.hpp"
-#include "memory/cuda_status.hpp"
+#include "memory/cuda_scopes.hpp"
 
 namespace moeferry {
 
@@ -18,16 +18,10 @@ class Lanes {
     check_cuda(cudaDeviceGetStreamPriorityRange(&least, &greatest), "find the stream priorities");
     // Other nodes wait for this stream.
     check_cuda(cudaStreamCreateWithPriority(&side_, cudaStreamNonBlocking, greatest), "create a stream");
-    for (cudaEvent_t& event : events_) {
-      check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
-    }
   }
   Lanes(const Lanes&) = delete;
   Lanes& operator=(const Lanes&) = delete;
-  ~Lanes() {
-    for (cudaEvent_t event : events_) cudaEventDestroy(event);
-    cudaStreamDestroy(side_);
-  }
+  ~Lanes() { cudaStreamDestroy(side_); }
 
   /// Calls `queue(stream)` with the stream that the shipment is to take.
   template <class Queue>
@@ -38,26 +32,27 @@ class Lanes {
     check_cuda(cudaStreamIsCapturing(stream, &capture), "start a transfer");
     was_captured_ |= capture != cudaStreamCaptureStatusNone;
     if (!shipment.overlaps) return queue(stream);
-    cudaEvent_t event = events_[shipment.lane];
+    cudaEvent_t event = events_[shipment.lane].get();
     check_cuda(cudaEventRecord(event, stream), "start a transfer");
     check_cuda(cudaStreamWaitEvent(side_, event), "start a transfer");
     queue(side_);
     check_cuda(cudaEventRecord(event, side_), "start a transfer");
 
     if (capture == cudaStreamCaptureStatusNone)
-      check_cuda(cudaEventRecord(events_[kLastEager], side_), "start a transfer");
+      check_cuda(cudaEventRecord(last_eager_.get(), side_), "start a transfer");
   }
 
   void finish(int lane, Stream stream) const {
     if (!forked_[lane]) return;
-    check_cuda(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), events_[lane]), "finish a transfer");
+    check_cuda(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), events_[lane].get()),
+               "finish a transfer");
   }
 
   /// From any thread.
   bool idle() const {
     const OnDevice on_device(device_);
     const BesideCaptures beside_captures;
-    return cudaEventQuery(events_[kLastEager]) != cudaErrorNotReady;
+    return cudaEventQuery(last_eager_.get()) != cudaErrorNotReady;
   }
 
   /// Waits for the transfers that the back end's drain() may miss. Waiting for the device would end any
@@ -65,17 +60,16 @@ class Lanes {
   void drain() const {
     const OnDevice on_device(device_);
     const BesideCaptures beside_captures;
-    log_cuda(was_captured_ ? cudaDeviceSynchronize() : cudaEventSynchronize(events_[kLastEager]),
+    log_cuda(was_captured_ ? cudaDeviceSynchronize() : cudaEventSynchronize(last_eager_.get()),
              "end the transfers");
   }
 
  private:
-  /// After the events of the two lanes, which cannot be queried once they have been captured.
-  static constexpr int kLastEager = 2;
-
   int device_ = 0;
   cudaStream_t side_ = nullptr;
-  std::array<cudaEvent_t, 3> events_{};
+  std::array<Event, 2> events_;
+  /// Those of the lanes cannot be queried once they have been captured.
+  Event last_eager_;
   std::array<bool, 2> forked_{};
   bool was_captured_ = false;
 };

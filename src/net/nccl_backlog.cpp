@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "memory/cuda_graph.hpp"
-#include "memory/cuda_status.hpp"
+#include "memory/cuda_scopes.hpp"
 
 #if CUDART_VERSION < 13000
 #define cudaStreamGetCaptureInfo cudaStreamGetCaptureInfo_v3
@@ -58,23 +58,16 @@ struct NcclBacklog::Gate {
   }
 };
 
-NcclBacklog::NcclBacklog(int parcels, std::function<void()> poll) : poll_(std::move(poll)) {
-  // A parcel takes an entry for each of its channels, and a graph and eager calls can both be ahead.
-  ends_.resize(std::clamp(256 / parcels, 2, 32));
-  for (cudaEvent_t& event : ends_)
-    check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
-}
-
-NcclBacklog::~NcclBacklog() {
-  for (cudaEvent_t event : ends_) cudaEventDestroy(event);
-}
+// A parcel takes an entry for each of its channels, and a graph and eager calls can both be ahead.
+NcclBacklog::NcclBacklog(int parcels, std::function<void()> poll)
+    : poll_(std::move(poll)), ends_(std::clamp(256 / parcels, 2, 32)) {}
 
 void NcclBacklog::admit(cudaStream_t stream, const StopFlag& stopped, const std::function<void()>& queue) {
   const Capture before(stream);
   if (!before.active) {
     await_room(*stopped);
     queue();
-    check_cuda(cudaEventRecord(ends_[oldest_], stream), "mark the end of a transfer");
+    check_cuda(cudaEventRecord(ends_[oldest_].get(), stream), "mark the end of a transfer");
     oldest_ = (oldest_ + 1) % ends_.size();
     return;
   }
@@ -92,7 +85,7 @@ void NcclBacklog::admit(cudaStream_t stream, const StopFlag& stopped, const std:
 
 void NcclBacklog::await_room(const std::atomic<bool>& stopped) const {
   const BesideCaptures beside_captures;
-  for (int polls = 1; !stopped && cudaEventQuery(ends_[oldest_]) == cudaErrorNotReady; ++polls) {
+  for (int polls = 1; !stopped && cudaEventQuery(ends_[oldest_].get()) == cudaErrorNotReady; ++polls) {
     std::this_thread::sleep_for(std::chrono::microseconds(20));
     if (poll_ && polls % 256 == 0) poll_();
   }

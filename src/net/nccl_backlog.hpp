@@ -8,6 +8,8 @@
 #include <memory>
 #include <vector>
 
+#include "memory/cuda_scopes.hpp"
+
 namespace moeferry {
 
 /// NCCL hands each transfer to its proxy thread through a pool of 2048 entries. A network error or an abort
@@ -20,9 +22,6 @@ class NcclBacklog {
 
   /// `parcels`: the most of a shipment, in both directions together.
   NcclBacklog(int parcels, std::function<void()> poll);
-  NcclBacklog(const NcclBacklog&) = delete;
-  NcclBacklog& operator=(const NcclBacklog&) = delete;
-  ~NcclBacklog();
 
   /// `queue()` queues one shipment on `stream`, through a communicator that `stopped` belongs to.
   void admit(cudaStream_t stream, const StopFlag& stopped, const std::function<void()>& queue);
@@ -36,7 +35,7 @@ class NcclBacklog {
 
   std::function<void()> poll_;
   /// The ends of the latest eager shipments, as a ring.
-  std::vector<cudaEvent_t> ends_;
+  std::vector<Event> ends_;
   std::size_t oldest_ = 0;
 
   unsigned long long capture_ = 0;

@@ -6,10 +6,10 @@
 #include <utility>
 
 #include "core/text.hpp"
-#include "group/errand.hpp"
-#include "group/system.hpp"
-#include "memory/cuda_status.hpp"
+#include "memory/cuda_scopes.hpp"
 #include "net/nccl_finalize.hpp"
+#include "system/errand.hpp"
+#include "system/os.hpp"
 
 namespace moeferry {
 namespace {

@@ -7,9 +7,9 @@
 #include <optional>
 #include <string>
 
-#include "group/errand.hpp"
 #include "group/mesh.hpp"
 #include "net/nccl_library.hpp"
+#include "system/errand.hpp"
 
 namespace moeferry {
 

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "core/text.hpp"
-#include "group/errand.hpp"
-#include "group/system.hpp"
+#include "system/errand.hpp"
+#include "system/os.hpp"
 
 #include "net/nccl_library.hpp"
 

@@ -5,12 +5,12 @@
 
 #include "core/links.hpp"
 #include "core/text.hpp"
-#include "group/errand.hpp"
-#include "group/system.hpp"
 #include "net/hops.hpp"
 #include "net/lanes.hpp"
 #include "net/nccl_backlog.hpp"
 #include "net/nccl_communicator.hpp"
+#include "system/errand.hpp"
+#include "system/os.hpp"
 
 namespace moeferry {
 namespace {

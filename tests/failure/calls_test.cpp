@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "devices.hpp"
-#include "group/system.hpp"
+#include "system/os.hpp"
 
 namespace moeferry::testing {
 namespace {

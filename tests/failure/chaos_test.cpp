@@ -9,8 +9,8 @@
 
 #include "core/text.hpp"
 #include "gloo_group.hpp"
-#include "group/system.hpp"
 #include "job.hpp"
+#include "system/os.hpp"
 #include "traffic.hpp"
 
 namespace moeferry::testing {

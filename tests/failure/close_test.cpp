@@ -4,8 +4,8 @@
 
 #include <thread>
 
-#include "group/unique_fd.hpp"
 #include "job.hpp"
+#include "system/unique_fd.hpp"
 #include "traffic.hpp"
 
 namespace moeferry::testing {

@@ -6,9 +6,9 @@
 #include <thread>
 
 #include "group/rendezvous.hpp"
-#include "group/system.hpp"
 #include "job.hpp"
 #include "memory/host_arena.hpp"
+#include "system/os.hpp"
 #include "traffic.hpp"
 
 namespace moeferry::testing {

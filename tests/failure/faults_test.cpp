@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "devices.hpp"
-#include "group/system.hpp"
+#include "system/os.hpp"
 
 namespace moeferry::testing {
 namespace {

@@ -15,8 +15,8 @@
 #include <thread>
 
 #include "core/text.hpp"
-#include "group/deadline.hpp"
-#include "group/system.hpp"
+#include "system/deadline.hpp"
+#include "system/os.hpp"
 
 namespace moeferry::testing {
 

@@ -13,7 +13,7 @@
 #include "core/text.hpp"
 #include "gloo_group.hpp"
 #include "group/rendezvous.hpp"
-#include "group/system.hpp"
+#include "system/os.hpp"
 #include "traffic.hpp"
 
 namespace moeferry::testing {

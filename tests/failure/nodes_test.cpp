@@ -8,7 +8,7 @@
 #include "core/hop.hpp"
 #include "core/text.hpp"
 #include "gloo_group.hpp"
-#include "group/system.hpp"
+#include "system/os.hpp"
 #include "traffic.hpp"
 #include "verify/nodes.hpp"
 

@@ -6,8 +6,8 @@
 #include "exchange/lifecycle.hpp"
 #include "fake_backend.hpp"
 #include "group/rendezvous.hpp"
-#include "group/system.hpp"
 #include "job.hpp"
+#include "system/os.hpp"
 
 namespace moeferry::testing {
 namespace {

@@ -12,8 +12,8 @@
 #include <mutex>
 #include <thread>
 
-#include "group/unique_fd.hpp"
 #include "regions.hpp"
+#include "system/unique_fd.hpp"
 
 namespace loopback {
 

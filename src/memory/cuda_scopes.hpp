@@ -81,6 +81,20 @@ class SideStream {
   cudaStream_t stream_ = nullptr;
 };
 
+/// It keeps no time.
+class Event {
+ public:
+  Event() { check_cuda(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event"); }
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+  ~Event() { cudaEventDestroy(event_); }
+
+  cudaEvent_t get() const { return event_; }
+
+ private:
+  cudaEvent_t event_ = nullptr;
+};
+
 /// For clean-up, which goes on after a failure. A process that is exiting has nothing left to free.
 void log_cuda(cudaError_t status, const char* doing) noexcept;
 

@@ -26,7 +26,7 @@ struct Unfinished {
 };
 
 /// The host's side of the order of calls. The count of calls itself is on the device, so that graphs replay.
-struct Turns {
+struct CallHistory {
   std::deque<Unfinished> unfinished;  ///< Oldest first; at most two, or across nodes one.
   Ticket last_ticket = 0;
   Word hop_generation = 0;  ///< See Leg::generation.

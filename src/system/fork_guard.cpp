@@ -1,4 +1,4 @@
-#include "group/fork_guard.hpp"
+#include "system/fork_guard.hpp"
 
 #include <sys/mman.h>
 

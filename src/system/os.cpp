@@ -1,4 +1,4 @@
-#include "group/system.hpp"
+#include "system/os.hpp"
 
 #include <pthread.h>
 #include <sys/random.h>
@@ -41,9 +41,9 @@ void throw_errno(std::string_view action) {
                          code == EMFILE ? " (raise the limit with ulimit -n)" : ""));
 }
 
-std::string environment(const char* variable) {
+std::string environment(const char* variable, const char* fallback) {
   const char* value = std::getenv(variable);
-  return value != nullptr ? value : "";
+  return value != nullptr && *value != 0 ? value : fallback;
 }
 
 void fill_random(void* out, std::size_t bytes) {

@@ -1,10 +1,10 @@
-#include "group/errand.hpp"
+#include "system/errand.hpp"
 
 #include <condition_variable>
 #include <mutex>
 #include <utility>
 
-#include "group/system.hpp"
+#include "system/os.hpp"
 
 namespace moeferry {
 

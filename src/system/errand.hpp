@@ -6,8 +6,8 @@
 #include <string>
 #include <thread>
 
-#include "group/deadline.hpp"
 #include "moeferry/error.hpp"
+#include "system/deadline.hpp"
 
 namespace moeferry {
 

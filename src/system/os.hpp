@@ -14,8 +14,8 @@ namespace moeferry {
 /// Throws a SystemError that says "cannot <action>" and gives errno's reason.
 [[noreturn]] void throw_errno(std::string_view action);
 
-/// Empty if the variable is not set.
-std::string environment(const char* variable);
+/// `fallback` if the variable is empty or not set.
+std::string environment(const char* variable, const char* fallback = "");
 
 void fill_random(void* out, std::size_t bytes);
 
