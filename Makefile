@@ -50,9 +50,12 @@ test-gpu: build
 	build/dev/bin/failure_test --gtest_filter='*Gpu*'
 	$(PYTEST) -m cuda
 
+MEMCHECK = MOEFERRY_TEST_EXACT_BUFFERS=1 MOEFERRY_TIMEOUT=30 compute-sanitizer --target-processes all --error-exitcode 1
+
+# NCCL's set-up probes kernels that were built for other GPUs, and each probe would count as an error of the API.
 memcheck: build
-	MOEFERRY_TEST_EXACT_BUFFERS=1 MOEFERRY_TIMEOUT=30 compute-sanitizer --target-processes all --error-exitcode 1 \
-	  build/dev/bin/moeferry_conformance --gtest_filter='Cuda*.Memcheck*'
+	$(MEMCHECK) build/dev/bin/moeferry_conformance --gtest_filter='Cuda*.Memcheck*-CudaNodes.*'
+	$(MEMCHECK) --report-api-errors no build/dev/bin/moeferry_conformance --gtest_filter='CudaNodes.Memcheck*'
 
 sanitize: sanitize-address sanitize-thread
 

@@ -115,6 +115,8 @@ TEST_P(AcrossNodes, ADeathInMidCombinePoisonsEveryOutput) {
     if (me.rank != 1) sleep_seconds(0.2);
     const auto combine = [&] {
       traffic.combine(exchange);
+      // Over GIN the host has no wait in which to die.
+      if (me.rank == 1) me.die();
       const std::vector<float> output = traffic.output();
       EXPECT_TRUE(std::ranges::all_of(output, [](float value) { return std::isnan(value); }));
       exchange.check();
