@@ -39,6 +39,8 @@ struct ChunkBatch {
   /// Other work comes between start() and finish(), and should run beside the transfer.
   bool overlaps = false;
   bool captured = false;  ///< The stream is being captured into a graph.
+  /// Every rank's host has waited for the call's verdict, so Chunk::bytes is exact and every chunk pairs up.
+  bool counted = false;
 };
 
 /// Moves chunks between nodes. One thread calls start() and finish(); any thread may call the rest.

@@ -168,7 +168,8 @@ class StepQueue {
                 .receives = receives,
                 .parity = round & 1,
                 .overlaps = step_.rounds > 1 || call_.split,
-                .captured = scope_.capturing()},
+                .captured = scope_.capturing(),
+                .counted = is_counted(round)},
                scope_.stream());
   }
 
