@@ -235,7 +235,10 @@ typedef struct moeferry_info {
   uint64_t id;
   double timeout_seconds;
   int32_t nodes;
-  int32_t network; /* The transport that joins the nodes. */
+  int32_t network;           /* The transport that joins the nodes. */
+  const char* why_not_gin;   /* Topology::why_not_gin(); lasts as long as the exchange. */
+  int32_t host_wait_network; /* Topology::host_wait_network(). */
+  int32_t reserved;
 } moeferry_info;
 
 /* The path of rows from one rank to another. A rail is a rank's place among those of its node. */

@@ -1,13 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 namespace moeferry {
 
 /// What carries rows between two ranks.
 enum class Transport : std::int32_t {
-  kAuto,    ///< Only in options: peer memory where it works, else kNccl on GPUs and kHost on CPUs.
+  kAuto,    ///< Only in options: peer memory where it works, else kGin, else kNccl; kHost on CPUs.
   kMemory,  ///< The ranks map each other's memory.
   kNccl,    ///< NCCL's send and receive.
   kGin,     ///< Kernels write to the network themselves, through NCCL's device API.
@@ -26,7 +27,9 @@ class Topology {
  public:
   Topology() = default;
   /// Ranks with equal `labels` share a node. Nodes are numbered in the order of their lowest ranks.
-  explicit Topology(const std::vector<int>& labels, Transport network = Transport::kAuto);
+  /// A `host_wait_network` of kAuto stands for `network`.
+  explicit Topology(const std::vector<int>& labels, Transport network = Transport::kAuto,
+                    Transport host_wait_network = Transport::kAuto, std::string why_not_gin = {});
 
   int ranks() const noexcept { return static_cast<int>(node_of_.size()); }
   int nodes() const noexcept { return static_cast<int>(members_.size()); }
@@ -41,6 +44,11 @@ class Topology {
 
   /// What joins the nodes; kMemory if there is only one.
   Transport network() const noexcept { return network_; }
+  /// What carries the rows of a dispatch with a host wait. It differs from network() only where kAuto has
+  /// taken kGin, and is then kNccl.
+  Transport host_wait_network() const noexcept { return host_wait_network_; }
+  /// Why GPUs on several nodes do without kGin; otherwise empty. It is the same on all ranks.
+  const std::string& why_not_gin() const noexcept { return why_not_gin_; }
   /// kMemory if the two ranks share a node, else network().
   Transport path(int from, int to) const;
 
@@ -49,6 +57,8 @@ class Topology {
   std::vector<int> rail_of_;
   std::vector<std::vector<int>> members_;
   Transport network_ = Transport::kMemory;
+  Transport host_wait_network_ = Transport::kMemory;
+  std::string why_not_gin_;
 };
 
 }  // namespace moeferry

@@ -109,11 +109,16 @@ void bind_group(nb::module_& module) {
 
   nb::class_<Topology>(module, "Topology")
       .def("__init__",
-           [](Topology* self, const std::vector<int>& labels, nb::handle network) {
-             new (self) Topology(labels, to_transport("network", network));
+           [](Topology* self, const std::vector<int>& labels, nb::handle network,
+              nb::handle host_wait_network, const std::string& why_not_gin) {
+             new (self) Topology(labels, to_transport("network", network),
+                                 to_transport("host_wait_network", host_wait_network), why_not_gin);
            })
       .def_prop_ro("ranks", &Topology::ranks)
       .def_prop_ro("network", [](const Topology& self) { return name_of(self.network()); })
+      .def_prop_ro("host_wait_network",
+                   [](const Topology& self) { return name_of(self.host_wait_network()); })
+      .def_prop_ro("why_not_gin", &Topology::why_not_gin)
       .def("node_of", &Topology::node_of)
       .def("carrier", &Topology::carrier);
 }

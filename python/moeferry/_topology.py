@@ -14,22 +14,37 @@ class Topology:
     Args:
         labels: One for each rank. Ranks with equal labels share a node.
         network: What joins the nodes.
+        host_wait_network: What carries the rows of a dispatch with a host wait. "auto": ``network``.
+        why_not_gin: Why GPUs on several nodes do without GIN. Comparisons ignore it.
     """
 
-    def __init__(self, labels: Iterable[Hashable], network: Transport = "auto") -> None:
+    def __init__(
+        self,
+        labels: Iterable[Hashable],
+        network: Transport = "auto",
+        host_wait_network: Transport = "auto",
+        why_not_gin: str = "",
+    ) -> None:
         numbers: dict[Hashable, int] = {}
         self._node_of = [numbers.setdefault(label, len(numbers)) for label in labels]
         if not numbers:
             raise InvalidArgument("labels is empty; a topology needs at least one rank")
-        self._native = _native.Topology(self._node_of, network)
+        if not isinstance(why_not_gin, str):
+            raise InvalidArgument(f"why_not_gin is {why_not_gin!r}; it must be a string")
+        self._native = _native.Topology(self._node_of, network, host_wait_network, why_not_gin)
         self.ranks: int = len(self._node_of)
         self.nodes: int = len(numbers)
         #: "memory" if there is only one node.
         self.network: Transport = self._native.network
+        #: "nccl" where "auto" has taken GIN, else the same as ``network``.
+        self.host_wait_network: Transport = self._native.host_wait_network
+        #: Empty on one node, on CPUs and where GIN is used.
+        self.why_not_gin: str = self._native.why_not_gin
 
     @classmethod
     def _of(cls, native: _native.Topology) -> "Topology":
-        return cls(map(native.node_of, range(native.ranks)), native.network)
+        labels = map(native.node_of, range(native.ranks))
+        return cls(labels, native.network, native.host_wait_network, native.why_not_gin)
 
     def node_of(self, rank: int) -> int:
         return self._node_of[_index("rank", rank, self.ranks)]
@@ -47,20 +62,28 @@ class Topology:
         """What carries rows between two ranks."""
         return "memory" if self.node_of(a) == self.node_of(b) else self.network
 
+    def _key(self) -> tuple[tuple[int, ...], Transport, Transport]:
+        return tuple(self._node_of), self.network, self.host_wait_network
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Topology):
             return NotImplemented
-        return (self._node_of, self.network) == (other._node_of, other.network)
+        return self._key() == other._key()
 
     def __hash__(self) -> int:
-        return hash((*self._node_of, self.network))
+        return hash(self._key())
 
-    def __reduce__(self) -> tuple[type["Topology"], tuple[list[int], Transport]]:
-        return Topology, (self._node_of, self.network)
+    def __reduce__(self) -> tuple[type["Topology"], tuple[object, ...]]:
+        return Topology, (*self._key(), self.why_not_gin)
 
     def __repr__(self) -> str:
         nodes = " | ".join(_spell(self.ranks_of(node)) for node in range(self.nodes))
-        return f"Topology(ranks {nodes}, network={self.network!r})"
+        parts = [f"ranks {nodes}", f"network={self.network!r}"]
+        if self.host_wait_network != self.network:
+            parts.append(f"host_wait_network={self.host_wait_network!r}")
+        if self.why_not_gin:
+            parts.append(f"why_not_gin={self.why_not_gin!r}")
+        return f"Topology({', '.join(parts)})"
 
 
 def _index(name: str, value: int, count: int) -> int:

@@ -53,7 +53,9 @@ moeferry_status moeferry_exchange_info(const moeferry_exchange* exchange, moefer
                   .id = from.id(),
                   .timeout_seconds = from.options().timeout.count(),
                   .nodes = from.topology().nodes(),
-                  .network = static_cast<int32_t>(from.topology().network())},
+                  .network = static_cast<int32_t>(from.topology().network()),
+                  .why_not_gin = from.topology().why_not_gin().c_str(),
+                  .host_wait_network = static_cast<int32_t>(from.topology().host_wait_network())},
                  "info");
   });
 }

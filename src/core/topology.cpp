@@ -2,6 +2,7 @@
 
 #include <array>
 #include <map>
+#include <utility>
 
 namespace moeferry {
 
@@ -11,7 +12,8 @@ const char* name_of(Transport transport) noexcept {
   return index < kNames.size() ? kNames[index] : "an unknown transport";
 }
 
-Topology::Topology(const std::vector<int>& labels, Transport network) {
+Topology::Topology(const std::vector<int>& labels, Transport network, Transport host_wait_network,
+                   std::string why_not_gin) {
   std::map<int, int> node_of_label;
   for (const int label : labels) {
     const auto [entry, is_new] = node_of_label.emplace(label, nodes());
@@ -21,7 +23,10 @@ Topology::Topology(const std::vector<int>& labels, Transport network) {
     members.push_back(ranks());
     node_of_.push_back(entry->second);
   }
-  if (nodes() > 1) network_ = network;
+  if (nodes() <= 1) return;
+  network_ = network;
+  host_wait_network_ = host_wait_network == Transport::kAuto ? network : host_wait_network;
+  why_not_gin_ = std::move(why_not_gin);
 }
 
 int Topology::carrier(int source, int node) const {

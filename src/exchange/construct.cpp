@@ -134,11 +134,39 @@ Network renumbered(const Network& network, const std::vector<int>& original_rank
   };
 }
 
-std::shared_ptr<Backend> make_backend(BackendSetup setup) {
+std::shared_ptr<Backend> backend_for(BackendSetup setup) {
 #if MOEFERRY_WITH_CUDA
   if (setup.device.kind == DeviceKind::kCuda) return make_cuda_backend(std::move(setup));
 #endif
   return make_cpu_backend(std::move(setup));
+}
+
+std::shared_ptr<Backend> map_backend(Mesh& mesh, const Exchange::State& state,
+                                     const std::function<void()>& poll) {
+  const Options& options = state.options;
+  const Seconds margin = state.topology.nodes() > 1 ? kBackstopMargin : Seconds{0};
+  Arenas arenas = map_arenas(mesh, state, state.layout.bytes);
+  std::shared_ptr<Backend> backend;
+  mesh.together([&] {
+    backend = backend_for({.rank = state.rank,
+                           .device = options.device,
+                           .arenas = std::move(arenas),
+                           .layout = state.layout,
+                           .topology = state.topology,
+                           .locations = state.links.locations,
+                           .placement = state.placement,
+                           .timeout = options.timeout + margin,
+                           .replay_timeout = options.replay_timeout + margin,
+                           .maskable = options.maskable,
+                           .poll = poll});
+  });
+  return backend;
+}
+
+Topology with_networks(const Topology& topology, const Joined& joined) {
+  std::vector<int> labels(topology.ranks());
+  for (int rank = 0; rank < topology.ranks(); ++rank) labels[rank] = topology.node_of(rank);
+  return Topology(labels, joined.network, joined.host_wait_network, joined.why_not_gin);
 }
 
 }  // namespace
@@ -183,38 +211,32 @@ std::shared_ptr<Exchange::State> construct(std::unique_ptr<Mesh> mesh, const Ori
   const std::function<void()> poll = [weak = std::weak_ptr(state->lifecycle)] {
     if (const std::shared_ptr<Lifecycle> lifecycle = weak.lock()) lifecycle->poll();
   };
-  const bool spans_nodes = state->topology.nodes() > 1;
-  const Seconds margin = spans_nodes ? kBackstopMargin : Seconds{0};
-  Arenas arenas = map_arenas(*mesh, *state, state->layout.bytes);
   std::shared_ptr<Backend> backend;
-  mesh->together([&] {
-    backend = make_backend({.rank = state->rank,
-                            .device = options.device,
-                            .arenas = std::move(arenas),
-                            .layout = state->layout,
-                            .topology = state->topology,
-                            .locations = state->links.locations,
-                            .placement = state->placement,
-                            .timeout = options.timeout + margin,
-                            .replay_timeout = options.replay_timeout + margin,
-                            .maskable = options.maskable,
-                            .poll = poll});
-  });
-  state->options.pool_bytes = map_pool(*mesh, *state, *backend->pool);
-
+  std::int64_t pool_bytes = 0;
+  const BackendMaker make_backend = [&] {
+    std::shared_ptr<Backend> made = map_backend(*mesh, *state, poll);
+    pool_bytes = map_pool(*mesh, *state, *made->pool);
+    return made;
+  };
   std::optional<Watchdog> watchdog;
-  if (spans_nodes) {
+  if (state->topology.nodes() == 1) {
+    backend = make_backend();
+  } else {
+    Joined joined = join_nodes({.mesh = *mesh,
+                                .topology = state->topology,
+                                .links = state->links,
+                                .device = options.device,
+                                .layout = state->layout,
+                                .chunks = state->chunks,
+                                .network = renumbered(origin.network, state->original_ranks),
+                                .network_maker = origin.network_maker,
+                                .poll = poll},
+                               options.transport, make_backend);
+    backend = std::move(joined.backend);
+    state->topology = with_networks(state->topology, joined);
     watchdog.emplace(state->topology, state->rank, options.timeout, options.replay_timeout);
-    backend->net = make_net_transport({.mesh = *mesh,
-                                       .topology = state->topology,
-                                       .links = state->links,
-                                       .device = options.device,
-                                       .backend = *backend,
-                                       .layout = state->layout,
-                                       .network = renumbered(origin.network, state->original_ranks),
-                                       .network_maker = origin.network_maker,
-                                       .poll = poll});
   }
+  state->options.pool_bytes = pool_bytes;
   state->lifecycle->start(std::move(mesh), std::move(backend), std::move(watchdog));
   // Group::abort() may have come after the last wait, and before the exchange was on the roster.
   if (origin.group_aborted()) {

@@ -9,6 +9,7 @@
 
 #include "core/text.hpp"
 #include "memory/cuda_scopes.hpp"
+#include "net/await_together.hpp"
 #include "net/nccl_finalize.hpp"
 #include "system/detached_task.hpp"
 #include "system/os.hpp"
@@ -22,14 +23,6 @@ std::atomic<int> tasks_running = 0;
 /// A forked child inherits the count, but none of the threads.
 std::atomic<pid_t> their_process = 0;
 
-/// An exit in mid-teardown would drop rows that are still on their way, and unload CUDA while NCCL uses it.
-/// So this exit handler waits briefly for teardowns, and for a connection that was given up.
-void await_tasks() {
-  const Deadline deadline(3s);
-  while (their_process == getpid() && tasks_running > 0 && !deadline.passed())
-    std::this_thread::sleep_for(1ms);
-}
-
 /// Makes exit wait for `work`, from now until it has run.
 std::function<void()> awaited_at_exit(std::function<void()> work) {
   their_process = getpid();
@@ -40,10 +33,18 @@ std::function<void()> awaited_at_exit(std::function<void()> work) {
 
 }  // namespace
 
+// An exit in mid-teardown would drop rows that are still on their way, and unload CUDA while NCCL uses it.
+// So this is also an exit handler.
+void await_nccl_tasks() {
+  const Deadline deadline(3s);
+  while (their_process == getpid() && tasks_running > 0 && !deadline.passed())
+    std::this_thread::sleep_for(1ms);
+}
+
 DetachedTask tear_down(std::function<void()> work) {
   // NCCL's own exit handlers are registered by now, even if it never finished connecting. So this one runs
   // first.
-  [[maybe_unused]] static const int registered = std::atexit(await_tasks);
+  [[maybe_unused]] static const int registered = std::atexit(await_nccl_tasks);
   return {DetachedTask::Where::kOnThread, "ending a communicator",
           awaited_at_exit([work = std::move(work)] { error_of(work); })};
 }
@@ -79,7 +80,7 @@ void NcclCommunicator::connect(const std::string& invitation, int rank, int rank
              "ncclCommInitRank");
   handle_ = handle;
   // Registered after CUDA's and NCCL's own handlers, so that it runs before them.
-  [[maybe_unused]] static const int registered = std::atexit(await_tasks);
+  [[maybe_unused]] static const int registered = std::atexit(await_nccl_tasks);
   if (aborted()) return abort_now();
   use([this](void* /*communicator*/) { complete(NcclLibrary::kInProgress, "ncclCommInitRank"); });
 }
@@ -132,7 +133,8 @@ std::optional<Error> NcclCommunicator::failure() {
   });
 }
 
-std::shared_ptr<NcclCommunicator> connect_nccl(Mesh& mesh, int device, int peers) {
+std::shared_ptr<NcclCommunicator> connect_nccl(Mesh& mesh, int device, int peers,
+                                               std::optional<Seconds> patience) {
   std::shared_ptr<NcclCommunicator> made;
   std::string invitation;
   mesh.together([&] {
@@ -141,9 +143,12 @@ std::shared_ptr<NcclCommunicator> connect_nccl(Mesh& mesh, int device, int peers
   });
   invitation = mesh.all_gather_bytes(invitation).front();
   try {
-    together_in_nccl(mesh, [made, invitation, rank = mesh.rank(), ranks = mesh.size()] {
-      made->connect(invitation, rank, ranks);
-    });
+    together_in_nccl(
+        mesh,
+        [made, invitation, rank = mesh.rank(), ranks = mesh.size()] {
+          made->connect(invitation, rank, ranks);
+        },
+        patience);
   } catch (const Error&) {
     made->abort();
     throw;
@@ -151,32 +156,14 @@ std::shared_ptr<NcclCommunicator> connect_nccl(Mesh& mesh, int device, int peers
   return made;
 }
 
-void together_in_nccl(Mesh& mesh, std::function<void()> step) {
-  const WaitLimits& limits = mesh.limits();
+void together_in_nccl(Mesh& mesh, std::function<void()> step, std::optional<Seconds> patience) {
   DetachedTask task(DetachedTask::Where::kOnThread, text("rank ", mesh.rank(), ", setting up NCCL"),
                     awaited_at_exit(std::move(step)));
-  const Deadline deadline(limits.timeout);
-  // Ranks that are stuck inside NCCL cannot join a collective step, so errors are announced as faults.
-  const auto raise_news = [&] {
-    mesh.pump();
-    for (int rank = 0; rank < mesh.size(); ++rank) {
-      if (mesh.gone(rank)) mesh.announce(lost_in_construction({rank}));
-    }
-    if (mesh.fault()) mesh.fault()->raise();
-  };
-  bool ended = false;
-  while (!ended && !deadline.passed()) {
-    ended = task.wait(Deadline(WaitLimits::kSlice));
-    if (limits.is_interrupted()) mesh.announce(interruption_of(mesh.rank()));
-    raise_news();
-  }
-  if (const std::optional<Error> error = task.take_error()) {
-    mesh.announce(SystemError(text("rank ", mesh.rank(), ": ", error->what()), {mesh.rank()})).raise();
-  }
-  // If a frozen rank caused the timeout, this collective step names it.
-  mesh.together([&] {
-    if (ended) return;
-    throw PeerTimeout(text("NCCL did not connect within the timeout of ", limits.timeout.count(),
+  const Seconds timeout = patience.value_or(mesh.limits().timeout);
+  const Deadline deadline(timeout);
+  await_together(mesh, task, [&] {
+    if (!deadline.passed()) return;
+    throw PeerTimeout(text("NCCL did not connect within the timeout of ", timeout.count(),
                            " s; `moeferry doctor log` reads what NCCL_DEBUG=INFO prints"));
   });
 }

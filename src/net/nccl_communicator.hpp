@@ -59,12 +59,18 @@ class NcclCommunicator : public std::enable_shared_from_this<NcclCommunicator> {
 /// Runs `work` in the background; the process waits briefly for it at exit. Nobody hears of its errors.
 DetachedTask tear_down(std::function<void()> work);
 
-/// Collective. Loads NCCL, and connects a communicator within the mesh's deadline.
-std::shared_ptr<NcclCommunicator> connect_nccl(Mesh& mesh, int device, int peers = 0);
+/// Waits briefly until no communicator of this process is being set up or torn down in the background.
+void await_nccl_tasks();
+
+// An empty `patience` is the mesh's timeout.
+
+/// Collective. Loads NCCL, and connects a communicator.
+std::shared_ptr<NcclCommunicator> connect_nccl(Mesh& mesh, int device, int peers = 0,
+                                               std::optional<Seconds> patience = {});
 
 /// Collective. Runs a step that waits for other ranks inside NCCL. The step runs in a DetachedTask,
 /// and so must own all that it uses. Throws on every rank if it fails on one, if a rank is lost, or
-/// at the mesh's deadline.
-void together_in_nccl(Mesh& mesh, std::function<void()> step);
+/// when the patience runs out. Only the loss of a rank, or an interruption, spoils the mesh.
+void together_in_nccl(Mesh& mesh, std::function<void()> step, std::optional<Seconds> patience = {});
 
 }  // namespace moeferry

@@ -180,9 +180,12 @@ class NcclTransport final : public NetTransport {
 
 }  // namespace
 
+std::shared_ptr<NcclCommunicator> connect_plain_nccl(const NetSetup& setup) {
+  return connect_nccl(setup.mesh, setup.device.index, static_cast<int>(peers_of(setup.links).size()));
+}
+
 std::shared_ptr<NetTransport> make_nccl_transport(const TransportSetup& setup) {
-  const std::shared_ptr<NcclCommunicator> communicator =
-      connect_nccl(setup.mesh, setup.device.index, static_cast<int>(peers_of(setup.links).size()));
+  const std::shared_ptr<NcclCommunicator>& communicator = setup.plain;
   std::shared_ptr<NcclTransport> net;
   try {
     setup.mesh.together([&] {

@@ -98,6 +98,7 @@ static void check_topology(const moeferry_exchange* exchange, const moeferry_opt
   moeferry_info info = MOEFERRY_INIT(moeferry_info);
   OK(moeferry_exchange_info(exchange, &info, &error));
   CHECK(info.nodes == 2 && strcmp(moeferry_transport_name(info.network), "host") == 0);
+  CHECK(info.host_wait_network == MOEFERRY_TRANSPORT_HOST && strcmp(info.why_not_gin, "") == 0);
 
   const int32_t nodes[kRanks] = {7, 3, 7};
   int64_t bytes = 0;

@@ -24,7 +24,9 @@ std::vector<Nodes> nodes_for(const std::string& name, Suites suite) {
 std::string engine_for(DeviceKind device) {
   const char* asked = std::getenv("MOEFERRY_TRANSPORT");
   if (asked != nullptr && *asked != '\0' && asked != std::string_view("auto")) return asked;
-  return device == DeviceKind::kCuda ? "nccl" : "host";
+  if (device == DeviceKind::kCpu) return "host";
+  // Ranks that share a GPU get GIN only from the plugin of tests/gin.
+  return std::getenv("NCCL_GIN_PLUGIN") != nullptr ? "gin" : "nccl";
 }
 
 }  // namespace
@@ -41,7 +43,8 @@ void Sitting::place(Seat& seat) const {
   seat.inspect = [labels = node_labels(*nodes, ranks),
                   engine = engine_for(seat.device)](const Exchange& exchange) {
     const Topology& topology = exchange.topology();
-    require_equal(std::string(name_of(topology.network())), engine, "the network");
+    require_equal(std::string(name_of(topology.network())), engine, "the network (", topology.why_not_gin(),
+                  ")");
     for (int rank = 0; rank < exchange.size(); ++rank) {
       require_equal(topology.node_of(rank), labels[rank], "the node of rank ", rank);
     }

@@ -1,9 +1,9 @@
-add_executable(gin_test links_test.cpp transport_test.cpp)
+add_executable(gin_test choice_test.cpp links_test.cpp transport_test.cpp)
 target_link_libraries(gin_test PRIVATE moeferry_launch GTest::gtest)
 target_compile_options(gin_test PRIVATE -O0)
 moeferry_warnings(gin_test)
 # The others need a GPU, NCCL and the plugin: see `run`.
-add_test(NAME gin COMMAND gin_test --gtest_filter=GinLinks.*)
+add_test(NAME gin COMMAND gin_test --gtest_filter=-GinGpu.*)
 
 if(moeferry_with_gin)
   add_library(gin_loopback MODULE copy_engine.cpp plugin.cpp wire.cpp

@@ -1,8 +1,11 @@
 // A network for NCCL's proxy back end of GIN, between processes of one machine. For tests only.
+// LOOPBACK_FAULT makes this process "corrupt" or "lose" its puts, or "refuse" to register memory.
 
 #include <cstdio>
+#include <cstdlib>
 #include <list>
 #include <memory>
+#include <string>
 
 #include "plugin_abi.hpp"
 #include "wire.hpp"
@@ -16,6 +19,13 @@ static_assert(sizeof(Address) <= abi::kHandleBytes);
 
 std::atomic<std::uint64_t> bytes_put = 0;
 std::atomic<bool> completes_puts = true;
+std::atomic<int> instances_made = 0;
+std::atomic<int> groups_open = 0;
+
+std::string fault_of_environment() {
+  const char* fault = std::getenv("LOOPBACK_FAULT");
+  return fault ? fault : "";
+}
 
 /// It serves as NCCL's context too: all queues to a rank share one socket.
 class Group {
@@ -24,6 +34,16 @@ class Group {
   std::mutex mutex_;
 
  public:
+  Group() { ++groups_open; }
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+  ~Group() { --groups_open; }
+
+  Damage damage_to(std::size_t bytes) const {
+    if (bytes > 0 && fault == "corrupt") return Damage::kLastBitFlipped;
+    return bytes > 0 && fault == "lose" ? Damage::kLost : Damage::kNone;
+  }
+
   Request& open_request(const Put& put) {
     const std::lock_guard lock(mutex_);
     return requests_.emplace_back(put);
@@ -34,6 +54,7 @@ class Group {
     requests_.remove_if([&](const Request& other) { return &other == &request; });
   }
 
+  const std::string fault = fault_of_environment();
   Regions regions;
   std::deque<Sender> senders;
   std::deque<Receiver> receivers;
@@ -97,6 +118,7 @@ Result open_group(void* /*instance*/, void** handles, int ranks, int /*rank*/, v
 Result add_region(void* group, void* data, std::size_t bytes, int kind, std::uint64_t /*flags*/,
                   void** region, void** region_on_device) {
   return guarded([&] {
+    if (group_of(group).fault == "refuse") throw std::runtime_error("told to refuse memory");
     const std::uint64_t number = group_of(group).regions.add(data, bytes, kind == abi::kDeviceMemory);
     *region = *region_on_device = reinterpret_cast<void*>(number);
   });
@@ -106,8 +128,12 @@ Result put_and_signal(void* context, int /*queue*/, std::uint64_t from_offset, v
                       std::uint64_t to_offset, void* to, std::uint32_t rank, std::uint64_t signal_offset,
                       void* signals, std::uint64_t value, std::uint32_t operation, void** request) {
   return guarded([&] {
-    const Put put{place_of(from, from_offset), place_of(to, to_offset), bytes,
-                  place_of(signals, signal_offset), operation == abi::kSignalIncrement ? 1 : value};
+    const Put put{place_of(from, from_offset),
+                  place_of(to, to_offset),
+                  bytes,
+                  place_of(signals, signal_offset),
+                  operation == abi::kSignalIncrement ? 1 : value,
+                  group_of(context).damage_to(bytes)};
     Request& made = group_of(context).open_request(put);
     group_of(context).senders.at(rank).post(made);
     bytes_put += bytes;
@@ -145,7 +171,13 @@ extern "C" __attribute__((visibility("default"))) const loopback::abi::Plugin nc
   using namespace loopback;
   return abi::Plugin{
       .name = "Loopback",
-      .init = [](void** instance, std::uint64_t, void*) { return guarded([&] { *instance = &bytes_put; }); },
+      .init =
+          [](void** instance, std::uint64_t, void*) {
+            return guarded([&] {
+              *instance = &bytes_put;
+              ++instances_made;
+            });
+          },
       .count_devices = [](int* count) { return guarded([&] { *count = 1; }); },
       .describe = describe,
       .listen = open_listener,
@@ -172,6 +204,14 @@ extern "C" __attribute__((visibility("default"))) const loopback::abi::Plugin nc
 extern "C" __attribute__((visibility("default"))) std::uint64_t loopback_bytes_put() {
   return loopback::bytes_put;
 }
+
+/// It grows with every communicator that this process makes.
+extern "C" __attribute__((visibility("default"))) int loopback_instances_made() {
+  return loopback::instances_made;
+}
+
+/// NCCL closes a group after it has ended the thread that drives it.
+extern "C" __attribute__((visibility("default"))) int loopback_groups_open() { return loopback::groups_open; }
 
 /// From now on puts arrive, but this process never learns of it.
 extern "C" __attribute__((visibility("default"))) void loopback_lose_completions() {

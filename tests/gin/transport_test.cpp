@@ -1,4 +1,5 @@
-// What only transport gin promises. `run` sets up NCCL and the loopback plugin for these tests.
+// What only transport gin promises, and how auto takes it. `run` sets up NCCL and the loopback plugin for
+// these tests.
 
 #include <dlfcn.h>
 #include <gtest/gtest.h>
@@ -262,6 +263,114 @@ GIN_TEST(SaysWhenOneRanksNcclIsTooOld, 2, Nodes::kEachAlone, "MOEFERRY_TEST_OLD_
   if (rank.index() == 1)
     require(dlopen(std::getenv("MOEFERRY_TEST_OLD_NCCL"), RTLD_NOW) != nullptr, "it cannot be loaded");
   require_refusal(rank, {"rank 1", "or later, whose headers", "this process has NCCL 2."});
+}
+
+Options options_with_auto(std::span<const Scenario> scenarios, const Rank& rank) {
+  setenv("MOEFERRY_TRANSPORT", "auto", 1);
+  return options_for(scenarios, rank.size());
+}
+
+GIN_TEST(AutoSendsOnlyAHostWaitedDispatchOverNccl, 4, Nodes::kHalves) {
+  constexpr std::uint64_t kRow = 2 * 7168;
+  const std::vector<Scenario> both{{.tokens = {64}, .hidden = 7168, .host_wait = true},
+                                   {.tokens = {64}, .hidden = 7168, .host_wait = false}};
+  rank.with_exchange(options_with_auto(both, rank), [&](Exchange& exchange) {
+    const Topology& topology = exchange.topology();
+    require(topology.network() == Transport::kGin && topology.why_not_gin().empty(), "auto took ",
+            topology.network(), ": ", topology.why_not_gin());
+    require(topology.host_wait_network() == Transport::kNccl, "a host wait takes ",
+            topology.host_wait_network());
+    const auto check_path = [&](const std::string& call, bool over_gin, const std::function<void()>& work) {
+      const std::uint64_t put_before = bytes_put();
+      const std::uint64_t sent_before = exchange.stats().network_bytes;
+      work();
+      rank.queue().synchronize();
+      const std::uint64_t put = bytes_put() - put_before;
+      const std::uint64_t sent = exchange.stats().network_bytes - sent_before;
+      // The notify message always takes GIN, and is shorter than a row.
+      require(sent > kRow && (over_gin ? put == sent : put > 0 && put < kRow), call, " sent ", sent,
+              " bytes, and ", put, " of them over GIN");
+    };
+    for (const int turn : {0, 1, 0, 1}) {
+      const Scenario& scenario = both[turn];
+      const std::string kind = scenario.host_wait ? " with a host wait" : " with no host wait";
+      RoundTrip trip(rank, exchange, scenario);
+      check_path("a dispatch" + kind, !scenario.host_wait, [&] { trip.dispatch(); });
+      check_path("the combine of a dispatch" + kind, true, [&] { trip.combine(); });
+      trip.check_dispatch();
+      trip.check_combine();
+    }
+  });
+}
+
+GIN_TEST(AutoSurvivesRanksThatDisagreeAboutTheHostWait, 4, Nodes::kHalves) {
+  const std::vector<Scenario> both{{.host_wait = true}, {.host_wait = false}};
+  rank.with_exchange(options_with_auto(both, rank), [&](Exchange& exchange) {
+    RoundTrip waiting(rank, exchange, both[0]);
+    RoundTrip blind(rank, exchange, both[1]);
+    Dispatched got;
+    Status status = Status::kOk;
+    try {
+      got = exchange.dispatch((rank.index() == 2 ? waiting : blind).dispatch_args());
+      exchange.check();
+    } catch (const Error& error) {
+      status = error.status();
+    }
+    require(status == Status::kMismatch, "the status is ", static_cast<int>(status), ", not kMismatch");
+    waiting.run();
+    blind.run();
+  });
+}
+
+/// Every rank must take NCCL, give a reason that has `words`, keep nothing of GIN, and get right results.
+void require_fall_back(Rank& rank, const std::string& words) {
+  const std::vector<Scenario> both{{.tokens = {40, 3}, .hidden = 2048, .host_wait = true},
+                                   {.tokens = {40, 3}, .hidden = 2048, .host_wait = false}};
+  rank.with_exchange(options_with_auto(both, rank), [&](Exchange& exchange) {
+    const Topology& topology = exchange.topology();
+    require(topology.network() == Transport::kNccl && topology.host_wait_network() == Transport::kNccl,
+            "auto took ", topology.network());
+    require(topology.why_not_gin().find(words) != std::string::npos, "the reason lacks \"", words,
+            "\": ", topology.why_not_gin());
+    for (const Scenario& scenario : both) RoundTrip(rank, exchange, scenario).run();
+    const auto groups = [] { return call_plugin<int>("loopback_groups_open"); };
+    for (int turn = 0; turn < 500 && groups() > 0; ++turn)
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    require(groups() == 0, "NCCL still has ", groups(), " connections of GIN");
+  });
+}
+
+GIN_TEST(AutoFallsBackFromCorruptPutsAndADemandFails, 4, Nodes::kHalves) {
+  if (rank.index() == 1) setenv("LOOPBACK_FAULT", "corrupt", 1);
+  require_fall_back(rank, "that rank 1 sent is wrong");
+  require_refusal(rank, {"rank 3", "the trial of GIN failed", "that rank 1 sent is wrong"});
+  unsetenv("LOOPBACK_FAULT");
+  make_round_trip(rank);
+}
+
+GIN_TEST(AutoFallsBackFromLostPutsAtTheDeadline, 3, Nodes::kLastApart) {
+  if (rank.index() == 2) setenv("LOOPBACK_FAULT", "lose", 1);
+  require_fall_back(rank, "the trial of GIN did not end within 10 s");
+}
+
+GIN_TEST(AutoFallsBackIfOneRankCannotRegisterItsArena, 2, Nodes::kEachAlone) {
+  if (rank.index() == 1) setenv("LOOPBACK_FAULT", "refuse", 1);
+  require_fall_back(rank, "rank 1");
+}
+
+GIN_TEST(AutoMakesNoSecondCommunicatorWhereNcclOffersNoGin, 2, Nodes::kEachAlone) {
+  setenv("NCCL_WIN_ENABLE", "0", 1);
+  require_fall_back(rank, "needs NCCL's device API");
+  const int under_auto = call_plugin<int>("loopback_instances_made");
+  const Scenario scenario;
+  Options options = options_with_auto({&scenario, 1}, rank);
+  options.transport = Transport::kNccl;
+  rank.with_exchange(options, [](Exchange& exchange) {
+    require(exchange.topology().why_not_gin() == "transport is nccl", exchange.topology().why_not_gin());
+  });
+  const int under_nccl = call_plugin<int>("loopback_instances_made") - under_auto;
+  require(under_nccl > 0 && under_auto == under_nccl, "auto started the plugin ", under_auto,
+          " times, and nccl ", under_nccl);
 }
 
 }  // namespace

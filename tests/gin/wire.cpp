@@ -105,8 +105,10 @@ Request* Sender::next(const std::stop_token& stop) {
 }
 
 void Sender::send(const Put& put) {
+  if (put.damage == Damage::kLost) return;
   std::vector<std::byte> data(put.bytes);
   regions_.read(put.from, data);
+  if (put.damage == Damage::kLastBitFlipped) data.back() ^= std::byte{1};
   write_all(socket_, &put, sizeof(put));
   write_all(socket_, data.data(), data.size());
   char receipt = 0;

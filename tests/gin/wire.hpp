@@ -22,12 +22,16 @@ struct Address {
   socklen_t length;
 };
 
+/// What the network does to every put that has data.
+enum class Damage : std::uint64_t { kNone, kLastBitFlipped, kLost };
+
 struct Put {
   Place from;
   Place to;
   std::uint64_t bytes;
   Place signal;
   std::uint64_t amount;
+  Damage damage;
 };
 
 struct Request {

@@ -28,7 +28,14 @@ def test_topology():
     assert (topology.path(0, 3), topology.path(0, 1)) == ("memory", "nccl")
     assert [topology.carrier(source, 2) for source in range(6)] == [4, 4, 5, 4, 4, 5]
     assert pickle.loads(pickle.dumps(topology)) == topology != moeferry.Topology("xyxxzz", "gin")
+    paired = moeferry.Topology("ab", "gin", "nccl")
+    assert repr(paired) == "Topology(ranks 0 | 1, network='gin', host_wait_network='nccl')"
+    assert pickle.loads(pickle.dumps(paired)) == paired != moeferry.Topology("ab", "gin")
+    plain = pickle.loads(pickle.dumps(moeferry.Topology("ab", "nccl", why_not_gin="too old")))
+    assert repr(plain) == "Topology(ranks 0 | 1, network='nccl', why_not_gin='too old')"
+    assert plain == moeferry.Topology("ab", "nccl", "nccl")
     for call, words in [
+        (lambda: moeferry.Topology("ab", why_not_gin=3), "why_not_gin is 3"),
         (lambda: topology.path(0, -1), "rank is -1"),
         (lambda: topology.carrier(0, 3), "node is 3"),
         (lambda: moeferry.Topology([]), "labels is empty"),
@@ -42,6 +49,7 @@ def test_topology():
 def test_layouts_and_gradients(device):
     with open_exchange(device) as ep:
         assert ep.topology == moeferry.Topology(nodes_of_ranks(), "host" if device == "cpu" else "nccl")
+        assert ("transport gin" in ep.topology.why_not_gin) == (device != "cpu")
         sizes = {"num_experts": EXPERTS, "hidden": HIDDEN, "top_k": TOP_K, "max_tokens": MAX_TOKENS}
         assert ep.arena_bytes == moeferry.arena_bytes_for(
             ep.topology, **sizes, dtype="float32", device=device
