@@ -23,6 +23,7 @@
 #include "protocol/intranode/pipelined_combine.hpp"
 #include "protocol/intranode/pipelined_dispatch.hpp"
 #include "protocol/intranode/signalled_combine.hpp"
+#include "protocol/intranode/sum_ahead.hpp"
 #include "protocol/work.hpp"
 #include "system/host_graph.hpp"
 

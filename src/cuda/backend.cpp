@@ -48,6 +48,11 @@ void free_output(std::byte* block, cudaStream_t stream, int device, const std::s
   error_of([&] { keep_alive_with(graph, owned_on(device, block, free)); });
 }
 
+gpu::Extra extra_for(const DispatchParams& call) {
+  if (is_microscaled(call.format.quantize)) return gpu::Extra::kMicroscaling;
+  return call.weighs ? gpu::Extra::kWeighing : gpu::Extra::kNone;
+}
+
 std::vector<const void*> kernels_for(bool spans_nodes) {
   using namespace gpu;
   std::vector<const void*> kernels{control_kernel(), signalled_combine_kernel()};
@@ -56,15 +61,16 @@ std::vector<const void*> kernels_for(bool spans_nodes) {
     for (const Extra extra : {Extra::kNone, Extra::kWeighing, Extra::kMicroscaling})
       kernels.push_back(internode_dispatch_kernel(extra));
   } else {
-    kernels.insert(kernels.end(), {dispatch_kernel(false), dispatch_kernel(true), pipelined_dispatch_kernel(),
-                                   decode_combine_kernel()});
+    kernels.insert(kernels.end(), {dispatch_kernel(Extra::kWeighing), dispatch_kernel(Extra::kMicroscaling),
+                                   pipelined_dispatch_kernel(), decode_combine_kernel()});
     for (const Path path : {Path::kDirect, Path::kMailbox, Path::kSenderStage})
       kernels.insert(kernels.end(),
                      {decode_dispatch_kernel(path, false), decode_dispatch_kernel(path, true)});
   }
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
     kernels.push_back(spans_nodes ? internode_combine_kernel(dtype) : combine_kernel(dtype));
-    if (!spans_nodes) kernels.push_back(pipelined_combine_kernel(dtype));
+    if (!spans_nodes)
+      kernels.insert(kernels.end(), {pipelined_combine_kernel(dtype), sum_ahead_kernel(dtype)});
   }
   return kernels;
 }
@@ -252,12 +258,12 @@ class CudaBackend final : public Backend {
       return Params::kSpansNodes ? gpu::internode_control_kernel() : gpu::control_kernel();
     } else if constexpr (std::same_as<Params, SignalledParams>) {
       return gpu::signalled_combine_kernel();
+    } else if constexpr (std::same_as<Params, SumAheadParams>) {
+      return gpu::sum_ahead_kernel(call.format.dtype);
     } else if constexpr (Params::kSpansNodes && Combines<Params>) {
       return gpu::internode_combine_kernel(call.format.dtype);
     } else if constexpr (Params::kSpansNodes) {
-      if (is_microscaled(call.format.quantize))
-        return gpu::internode_dispatch_kernel(gpu::Extra::kMicroscaling);
-      return gpu::internode_dispatch_kernel(call.weighs ? gpu::Extra::kWeighing : gpu::Extra::kNone);
+      return gpu::internode_dispatch_kernel(extra_for(call));
     } else if constexpr (Params::kPipelined) {
       return Combines<Params> ? gpu::pipelined_combine_kernel(call.format.dtype)
                               : gpu::pipelined_dispatch_kernel();
@@ -265,7 +271,7 @@ class CudaBackend final : public Backend {
       return decodes(call) ? gpu::decode_combine_kernel() : gpu::combine_kernel(call.format.dtype);
     } else {
       return decodes(call) ? gpu::decode_dispatch_kernel(call.path, call.placement.table != nullptr)
-                           : gpu::dispatch_kernel(is_microscaled(call.format.quantize));
+                           : gpu::dispatch_kernel(extra_for(call));
     }
   }
 

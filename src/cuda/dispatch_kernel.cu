@@ -9,9 +9,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   run_kernel<BFloat16, false, kExtra>(launch, launch.call);
 }
 
-const void* dispatch_kernel(bool microscales) {
-  return reinterpret_cast<const void*>(microscales ? dispatch_rows<Extra::kMicroscaling>
-                                                   : dispatch_rows<Extra::kWeighing>);
+const void* dispatch_kernel(Extra extra) {
+  if (extra == Extra::kMicroscaling)
+    return reinterpret_cast<const void*>(dispatch_rows<Extra::kMicroscaling>);
+  return reinterpret_cast<const void*>(dispatch_rows<Extra::kWeighing>);
 }
 
 }  // namespace moeferry::gpu

@@ -33,8 +33,9 @@ struct Launch {
 enum class Extra { kNone, kWeighing, kMicroscaling };
 
 // There is a kernel for each type of protocol/work.hpp, and for a combine one for each type of number.
-const void* dispatch_kernel(bool microscales);
+const void* dispatch_kernel(Extra extra);  ///< Extra::kNone gets the one that weighs.
 const void* combine_kernel(DType dtype);
+const void* sum_ahead_kernel(DType dtype);
 const void* signalled_combine_kernel();
 const void* control_kernel();
 const void* pipelined_dispatch_kernel();

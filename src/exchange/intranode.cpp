@@ -52,9 +52,7 @@ std::uint32_t place_to_lend(const CallScope& scope, const CombineParams& call, c
   // A smaller call copies its rows in less time than it would wait for the peers to finish reading them.
   constexpr std::int64_t kLeastBytes = 512 << 10;
   const bool pays = scope.on_cpu() || std::int64_t{known_tokens(shape)} * call.format.bytes >= kLeastBytes;
-  // With few ranks nearly every token has several rows here, which must be summed first anyway.
-  const bool few_in_place = call.by_expert() && !call.at_home && call.top_k >= 2 * scope.state().size;
-  if (!pays || few_in_place || call.fp8_wire || call.rows == 0 ||
+  if (!pays || sums_most_rows(call, scope.state().size) || call.fp8_wire || call.rows == 0 ||
       (call.rows > 1 && call.x.stride != call.format.bytes))
     return 0;
   return scope.backend().pool->place_of(call.x.data, std::int64_t{call.rows} * call.format.bytes);
@@ -191,6 +189,7 @@ class Intranode final : public Algorithm {
     if (pipeline.suits(call, handle.shape)) {
       pipeline.combine(call, handle.shape);
     } else {
+      pipeline.sum_ahead(call, handle.shape);
       run_to_end(scope, call, workers.num_sms);
     }
     return 0;

@@ -13,6 +13,8 @@ namespace {
 // own tokens.
 constexpr std::int64_t kLeastDispatchBytes = 896 << 10;
 constexpr std::int64_t kLeastCombineBytes = 192 << 10;
+/// The same for summing ahead, in bytes of the rows that are summed.
+constexpr std::int64_t kLeastSummedBytes = 448 << 10;
 constexpr int kMostParts = 4;
 
 bool is_demanded(const CallScope& scope, Workers workers) {
@@ -143,6 +145,20 @@ void Pipeline::combine(const CombineParams& call, const RoutingShape& shape) con
     launch(call, pass, index == 0 ? Phase::kStart : Phase::kFinish,
            {.link = index == 0 || pass.link_part >= 0, .local = pass.local_part >= 0}, index + 1 == passes);
   }
+}
+
+void Pipeline::sum_ahead(CombineParams& call, const RoutingShape& shape) const {
+  const Exchange::State& state = scope_.state();
+  // Peers would read a zero-copy `x` in place, and an encoded row is rounded only once.
+  if (!sums_most_rows(call, state.size) || call.zero_copy || call.fp8_wire) return;
+  if (std::int64_t{call.max_received} * call.staged_stride > state.layout.sizes.sums) return;
+  if (!pays_for(std::int64_t{known_tokens(shape)} * call.top_k * call.format.bytes, kLeastSummedBytes))
+    return;
+  SumAheadParams ahead{call, {scope_.arena() + state.layout.sums(), call.staged_stride}};
+  ahead.op = Op::kSumAhead;
+  scope_.launch({ahead}, spare_sms_);
+  call.x = ahead.sums;
+  call.summed = true;
 }
 
 }  // namespace moeferry

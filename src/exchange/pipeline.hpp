@@ -30,6 +30,9 @@ class Pipeline {
 
   bool suits(const CombineParams& call, const RoutingShape& shape) const;
   void combine(const CombineParams& call, const RoutingShape& shape) const;
+  /// For a combine that is not pipelined. If it pays, this queues the sums of each token's rows, and points
+  /// `call` at them.
+  void sum_ahead(CombineParams& call, const RoutingShape& shape) const;
 
  private:
   struct Blocks {

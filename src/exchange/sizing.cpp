@@ -9,6 +9,7 @@
 #include "core/routing.hpp"
 #include "exchange/checks.hpp"
 #include "protocol/internode/step.hpp"
+#include "protocol/intranode/paths.hpp"
 #include "system/os.hpp"
 
 namespace moeferry {
@@ -19,6 +20,7 @@ constexpr std::int64_t kMiB = 1 << 20;
 constexpr std::int64_t kLargestStage = 256 * kMiB;
 /// Combines of up to this many tokens push at once, without waiting for their peers to enter the call.
 constexpr std::int64_t kMailedTokens = 128;
+constexpr int kUsualTopK = 8;
 /// Across nodes, a limit of up to this many tokens is taken for that of a decode step.
 constexpr std::int64_t kMostDecodeTokens = 512;
 /// The most that an arena spends on making that step one round.
@@ -80,6 +82,9 @@ ArenaSizes sizes_on_one_node(const Options& options, int ranks) {
     const std::int64_t pair_tokens = std::min(options.max_tokens, 2 * options.max_tokens * fan_out / ranks);
     sizes.record_share = std::min(product({pair_tokens, record}), 32 * kMiB / ranks);
   }
+  // Only among a few ranks does a token have several rows on each.
+  const int top_k = options.arena_bytes > 0 ? std::max(options.top_k, kUsualTopK) : options.top_k;
+  if (has_many_rows_on_a_rank(top_k, ranks)) sizes.sums = sizes.mailbox;
   // Any top-k fits, if only one token at a time.
   sizes.record_share = std::max<std::int64_t>(sizes.record_share, sizeof(Slot) * kMaxTopK);
 

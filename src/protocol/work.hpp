@@ -12,14 +12,15 @@ namespace moeferry {
 ///
 ///   DispatchParams              intranode/dispatch.hpp
 ///   CombineParams               intranode/combine.hpp
+///   SumAheadParams              intranode/sum_ahead.hpp
 ///   SignalledParams             intranode/signalled_combine.hpp
 ///   ControlParams               common/control.hpp
 ///   Pipelined<...>              intranode/pipelined_dispatch.hpp, pipelined_combine.hpp
 ///   InternodeStep<...>          internode/dispatch.hpp, combine.hpp, control.hpp
 struct Work {
-  std::variant<DispatchParams, CombineParams, SignalledParams, ControlParams, Pipelined<DispatchParams>,
-               Pipelined<CombineParams>, InternodeStep<DispatchParams>, InternodeStep<CombineParams>,
-               InternodeStep<ControlParams>>
+  std::variant<DispatchParams, CombineParams, SumAheadParams, SignalledParams, ControlParams,
+               Pipelined<DispatchParams>, Pipelined<CombineParams>, InternodeStep<DispatchParams>,
+               InternodeStep<CombineParams>, InternodeStep<ControlParams>>
       params;
 
   CallBase& base() {

@@ -34,6 +34,17 @@ TEST(OnOneNode, LocalWorkLeavesTheLinksSmsWhereThatPays) {
   EXPECT_EQ(rank.queued(), Log{"combine"});
 }
 
+TEST(OnOneNode, ASmallCombineAmongFewRanksIsSummedAheadOnTheSpareSms) {
+  RecordedRank rank(standard_options(), false);
+  rank.backend->sms = 16;
+  rank.combine(16, by_expert);
+  EXPECT_EQ(rank.queued(), (Log{"sum ahead", "combine"}));
+  rank.combine(16);
+  rank.backend->sms = 2;
+  rank.combine(16, by_expert);
+  EXPECT_EQ(rank.queued(), (Log{"combine", "combine"}));
+}
+
 TEST(OnOneNode, EachCaptureStartsWithOneGate) {
   RecordedRank rank(small_options(), false);
   for (const CaptureId capture : {0, 5, 5, 0, 6}) {

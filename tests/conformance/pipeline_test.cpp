@@ -54,6 +54,18 @@ CONFORMANCE_CASE(PipelinedWithScales, .ranks = 4, .suites = kThreads) {
   for (const Scenario& scenario : {quantized, scaled}) run_in_a_small_arena(rank, whole_calls(scenario));
 }
 
+// The batches fit the mailbox, and each token has about three rows on each rank.
+CONFORMANCE_CASE(SummedAheadInEveryMode, .suites = kThreads | kCpuProcesses) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+    run_scenarios(rank, whole_calls({.tokens = {23, 9},
+                                     .top_k = 6,
+                                     .routing = Routing::kRepeats,
+                                     .combine_dtype = dtype,
+                                     .biases = dtype == DType::kFloat16 ? 1 : 0,
+                                     .local_sms = {3, dtype == DType::kFloat32 ? 2 : 0}}));
+  }
+}
+
 // By this shape rank 0 would go through the stage, and its peer through the mailbox.
 CONFORMANCE_CASE(AShapeThatClaimsMoreTokensIsRefused, .suites = kThreads) {
   const std::vector<Scenario> all{{.local_sms = {2, 0}}};

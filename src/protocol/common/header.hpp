@@ -27,6 +27,7 @@ enum class Op : std::uint32_t {
   kResume,        ///< Ends the voiding of calls, once the caller has seen the failure.
   kGate,          ///< Recovers from a failure that the caller has not seen; see gate.hpp.
   kAwaitSignals,  ///< Precedes a combine, and waits until its `x` is whole; see signals.hpp.
+  kSumAhead,      ///< Precedes a combine; see intranode/sum_ahead.hpp.
 };
 
 /// The words of a call's header.

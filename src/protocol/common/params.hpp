@@ -180,6 +180,7 @@ struct CombineParams : RowParams {
   bool ends_view = false;  ///< See intranode/early_push.hpp.
 
   // The algorithm sets these.
+  bool summed = false;     ///< `x` has one row for each received token; see intranode/sum_ahead.hpp.
   std::uint32_t lent = 0;  ///< As kFieldLent.
   int staged_width = 1;    ///< The rows that a mailbox or a receiver's stage has for each token.
   Path stage_path = Path::kReceiverStage;  ///< The path of a call that is too large for the mailbox.
@@ -194,6 +195,7 @@ struct CombineParams : RowParams {
   MOEFERRY_HD int biases() const { return (bias[0].data ? 1 : 0) + (bias[1].data ? 1 : 0); }
   /// A row goes home for each slot, not for each rank.
   MOEFERRY_HD bool by_slot() const { return at_home && by_expert(); }
+  MOEFERRY_HD bool x_by_expert() const { return by_expert() && !summed; }
   /// The size of a row on its way home.
   MOEFERRY_HD int wire_bytes() const {
     return fp8_wire ? kWireBlockBytes * ceil_div(hidden, kWireBlock) : format.bytes;
@@ -204,6 +206,11 @@ struct CombineParams : RowParams {
   MOEFERRY_HD float weight_of(int token, int k, const Slot& slot) const {
     return weights.data ? weights.at<float>(token, k) : slot.weight;
   }
+};
+
+/// Op::kSumAhead.
+struct SumAheadParams : CombineParams {
+  Rows sums;
 };
 
 /// As moeferry::Signals.

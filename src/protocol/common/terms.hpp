@@ -15,6 +15,16 @@
 
 namespace moeferry {
 
+/// In the expert layouts: the row of `x` that slot k of a received token adds.
+MOEFERRY_HD Term held_term(const CombineParams& call, int received, int k) {
+  const int row = call.routing.slot_rows[received * call.top_k + k];
+  const float weight = call.slot_weights[received * call.top_k + k];
+  // Twins share a row. With the reduction at home, the owner leaves out the superseded ones instead.
+  const bool superseded = call.rows_once && !call.by_slot() && is_superseded(call, received, k);
+  if (!is_below(row, call.rows) || superseded) return {};
+  return {call.x.at(row), weight};
+}
+
 /// Pushes this rank's terms to their Place. It is a scatter job if they are rows of `x` as they stand, and a
 /// reduce job if they must be weighted, summed or encoded first.
 template <class Block, class Place, class Format>
@@ -43,7 +53,7 @@ class SendTerms : public JobSize {
         items_per_token_(items_per_token) {
     items = share_.items * items_per_token;
     busy = share_.busy;
-    width = b_.call.by_expert() && items_per_token == 1 ? b_.call.top_k : 1;
+    width = b_.call.x_by_expert() && items_per_token == 1 ? b_.call.top_k : 1;
     // With few ranks a token has several rows on each, from one to all.
     uneven = !b_.call.by_slot() && width >= 2 * b_.ranks();
   }
@@ -62,15 +72,8 @@ class SendTerms : public JobSize {
   }
 
   MOEFERRY_HD Term term(const Item& item, int index) const {
-    const CombineParams& call = b_.call;
-    if (!call.by_expert()) return {call.x.at(item.row)};
-    const int k = item.only_slot < 0 ? index : item.only_slot;
-    const int row = call.routing.slot_rows[item.row * call.top_k + k];
-    const float weight = call.slot_weights[item.row * call.top_k + k];
-    // Twins share a row. With the reduction at home, the owner leaves out the superseded ones instead.
-    const bool superseded = call.rows_once && !call.by_slot() && is_superseded(call, item.row, k);
-    if (!is_below(row, call.rows) || superseded) return {};
-    return {call.x.at(row), weight};
+    if (!b_.call.x_by_expert()) return {b_.call.x.at(item.row)};
+    return held_term(b_.call, item.row, item.only_slot < 0 ? index : item.only_slot);
   }
 
   MOEFERRY_HD Copy copy(const Item& item, int k) const {
@@ -92,7 +95,7 @@ class SendTerms : public JobSize {
 template <class Block, class Place>
 MOEFERRY_HD void send_terms(const Block& b, const Place& landing, bool encode) {
   const CombineParams& call = b.call;
-  if (!encode && (call.by_slot() || !call.by_expert())) {
+  if (!encode && (call.by_slot() || !call.x_by_expert())) {
     b.grid.scatter(SendTerms(b, landing, CopyFormat{.bytes = call.format.bytes}, 1), b.scratch());
     return;
   }

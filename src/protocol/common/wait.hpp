@@ -9,8 +9,8 @@ namespace moeferry {
 /// One thread tells every rank of the node whether this rank has itself been waiting for long.
 template <class Block>
 MOEFERRY_HD void post_stalled(const Block& b, bool stalled) {
-  // Across nodes this kind of kernel waits for no peer, and does not know which ranks it maps.
-  const bool tells = !std::same_as<typename Block::Params, SignalledParams> || b.call.view.one_node;
+  // Across nodes only a step waits for peers, and knows which ranks it maps.
+  const bool tells = Block::kSpansNodes || b.call.view.one_node;
   MOEFERRY_UNROLL(1)
   for (int q = 0; q < (tells ? b.ranks() : 0); ++q) {
     if (b.maps(q)) store_relaxed(b.words(q, ArenaLayout::stalled(b.rank())), stalled ? 1 : 0);

@@ -43,7 +43,7 @@ class Landing {
   }
 
   MOEFERRY_HD bool has_unweighted_rows() const {
-    return b_.call.by_slot() || in_place(b_.rank(), b_.rank(), true);
+    return b_.call.by_slot() || (!b_.call.summed && in_place(b_.rank(), b_.rank(), true));
   }
 
   /// What slot k adds to one of this rank's tokens.
@@ -58,7 +58,7 @@ class Landing {
     if (!in_place(b_.rank(), holder, slot.alone)) {
       return {row(b_.rank(), token, k, holder), call.by_slot() ? weight : 1.0F, call.fp8_wire};
     }
-    const int its_row = call.by_expert() ? expert_row : b_.peer(holder).base + slot.rank_index;
+    const int its_row = call.x_by_expert() ? expert_row : b_.peer(holder).base + slot.rank_index;
     if (holder == b_.rank()) return {call.x.at(its_row), weight};
     if (call.zero_copy) return {call.x.at(its_row) + b_.buffer_shift(holder), weight};
     const std::byte* lent = b_.grid.pool(holder) + PoolPlace::offset(b_.peer(holder).lent);

@@ -35,6 +35,14 @@ MOEFERRY_HD Path combine_path(const CombineParams& call, int most_tokens) {
   return most_tokens <= call.mailbox_tokens ? Path::kMailbox : call.stage_path;
 }
 
+/// Whether nearly every token has several rows on each rank that it goes to.
+constexpr bool has_many_rows_on_a_rank(int top_k, int ranks) { return top_k >= 2 * ranks; }
+
+/// Whether few of a combine's rows could be read in place, since most must be summed on their rank first.
+inline bool sums_most_rows(const CombineParams& call, int ranks) {
+  return call.by_expert() && !call.at_home && has_many_rows_on_a_rank(call.top_k, ranks);
+}
+
 /// Which stage a large combine goes through, if a stage holds `stage_rows` rows.
 ///
 /// Where a rank has several rows of a token, it must sum them before they cross the link. With the sender's
@@ -70,7 +78,7 @@ MOEFERRY_HD bool is_staged(Path path) { return path >= Path::kSenderStage; }
 MOEFERRY_HD bool combine_reads_in_place(const CombineParams& call, int owner, int holder, bool lent,
                                         bool alone) {
   const bool reachable = call.zero_copy || lent || (owner == holder && !call.split);
-  return reachable && !call.fp8_wire && (alone || call.at_home || !call.by_expert());
+  return reachable && !call.fp8_wire && (alone || call.at_home || !call.x_by_expert());
 }
 
 }  // namespace moeferry

@@ -1,0 +1,53 @@
+#pragma once
+
+// A kernel that goes before a small combine on one node. With few ranks a token has several rows on each,
+// which the SMs that face the link would take long to sum. So this sums them on the other SMs, and the
+// combine sends the sums as it would rows of the rank layout. It waits for nothing, and no peer knows of it.
+
+#include "protocol/common/terms.hpp"
+
+namespace moeferry {
+
+/// The reduce job that weights and sums the rows of each received token.
+template <class Block>
+class SumHeldRows : public JobSize {
+ public:
+  struct Item {
+    bool wanted;
+    int received;
+    std::byte* to;
+  };
+
+  MOEFERRY_HD explicit SumHeldRows(const Block& block)
+      : format{.dtype = block.call.format.dtype, .weighted = block.call.weighted},
+        columns{0, block.call.hidden},
+        call_(block.call),
+        mine_(block.my_part({0, block.state().received})) {
+    items = busy = mine_.size();
+    width = call_.top_k;
+    uneven = true;
+  }
+
+  MOEFERRY_HD Item locate(int item) const {
+    return {true, mine_.begin + item, call_.sums.at(mine_.begin + item)};
+  }
+  MOEFERRY_HD Term term(const Item& item, int k) const { return held_term(call_, item.received, k); }
+
+  SumFormat format;
+  Range columns;
+
+ private:
+  const SumAheadParams& call_;
+  Range mine_;
+};
+
+/// It stays in bounds whatever the handle holds, and the combine fails if that was damaged.
+template <class Grid>
+MOEFERRY_HD Outcome run_body(BlockOf<Grid, SumAheadParams>& b) {
+  b.grid.admit_next_kernel();
+  if (b.state().header[kFieldFault] == kNoFault && b.state().received > 0)
+    b.grid.reduce(SumHeldRows(b), b.scratch());
+  return Outcome::kDone;
+}
+
+}  // namespace moeferry
