@@ -106,15 +106,18 @@ bool release(NcclCommunicator& communicator, const Port& port, bool has_queues) 
 std::shared_ptr<Connection> Connection::open(const TransportSetup& setup, const GinLinks& links) {
   const int device = setup.device.index;
   setup.mesh.together([&] { check_library_and_driver(device); });
-  const std::shared_ptr<NcclCommunicator> communicator = connect_nccl(setup.mesh, device);
+  // Where NCCL offers no GIN, this saves making a communicator.
+  if (setup.plain) setup.mesh.together([&] { negotiate(*setup.plain, links); });
+  const std::shared_ptr<NcclCommunicator> communicator = connect_nccl(setup.mesh, device, 0, setup.patience);
   const std::shared_ptr<Connection> made(new Connection(setup, communicator));
   ncclDevCommRequirements requirements{};
   setup.mesh.together([&] { requirements = negotiate(*communicator, links); });
+  const auto create = [made, device, requirements, bytes = setup.layout.bytes] {
+    check_cuda(cudaSetDevice(device), "select the exchange's device");
+    made->create_port(bytes, requirements);
+  };
   try {
-    together_in_nccl(setup.mesh, [made, device, requirements, bytes = setup.layout.bytes] {
-      check_cuda(cudaSetDevice(device), "select the exchange's device");
-      made->create_port(bytes, requirements);
-    });
+    together_in_nccl(setup.mesh, create, setup.patience);
   } catch (const Error&) {
     communicator->abort(made->local_);  // create_port() may still be waiting inside NCCL.
     throw;

@@ -103,8 +103,12 @@ std::string render_topology(const Setting& setting) {
   if (topology.nodes() == 0) return out;
   const char* const network = name_of(topology.network());
   const bool one_path = topology.nodes() == 1 || topology.nodes() == topology.ranks();
-  return out + (one_path ? fmt::format("paths: {} between all ranks\n", network)
-                         : fmt::format("paths: memory inside a node, {} between nodes\n", network));
+  out += one_path ? fmt::format("paths: {} between all ranks\n", network)
+                  : fmt::format("paths: memory inside a node, {} between nodes\n", network);
+  if (topology.host_wait_network() != topology.network())
+    out += fmt::format("a dispatch with a host wait: {}\n", name_of(topology.host_wait_network()));
+  if (!topology.why_not_gin().empty()) out += fmt::format("why not gin: {}\n", topology.why_not_gin());
+  return out;
 }
 
 std::string render_table(const Report& report) {
