@@ -1,8 +1,10 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <memory>
 #include <vector>
@@ -89,6 +91,10 @@ class Backend {
   virtual std::int64_t workspace_bytes() const noexcept = 0;
 
   virtual Memory allocate(std::int64_t bytes, Stream stream) = 0;
+  /// Gives back what allocate() keeps for reuse.
+  virtual void trim() {}
+  /// Copies between the host and the workers' memory, and waits for only that.
+  virtual void copy(void* to, const void* from, std::size_t bytes) { std::memcpy(to, from, bytes); }
   virtual Monitor& monitor() noexcept = 0;
   /// Across nodes: the rows of each box in each round, valid after a host wait.
   virtual const RoundRows* round_rows() const noexcept = 0;
@@ -97,6 +103,8 @@ class Backend {
   /// Points into the workers' memory. On a GPU it keeps the monitor and the arenas alive too.
   virtual std::shared_ptr<LocalState> local_state() const = 0;
 
+  /// Workers give up at once, because the exchange sleeps. Any thread may look.
+  std::atomic<bool> stopped_by_sleep = false;
   /// Across nodes: set once, before the first call.
   std::shared_ptr<NetTransport> net;
   const std::shared_ptr<Pool> pool = std::make_shared<Pool>();

@@ -224,6 +224,18 @@ class CudaBackend final : public Backend {
             }};
   }
 
+  void trim() override {
+    const OnDevice on_device(device_);
+    check_cuda(cudaMemPoolTrimTo(resources_->pool.get(), 0), "trim a memory pool");
+  }
+
+  void copy(void* to, const void* from, std::size_t bytes) override {
+    const OnDevice on_device(device_);
+    const BesideCaptures beside_captures;
+    check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, own_stream_.get()), "copy a rank's state");
+    own_stream_.wait("copy a rank's state");
+  }
+
   Monitor& monitor() noexcept override { return *resources_->monitor; }
 
   const RoundRows* round_rows() const noexcept override { return resources_->round_rows; }
