@@ -91,9 +91,9 @@ struct Stats {
 
 /// Moves tokens to the experts of one group of ranks and back.
 ///
-/// Order. All ranks make the *collective* calls (dispatch, combine, barrier and release_pool) in the same
-/// order. One thread at a time may be in a call; abort(), close(), stats() and the two allocate functions may
-/// come from any thread.
+/// Order. All ranks make the *collective* calls (dispatch, combine, barrier, release_pool, sleep and wake) in
+/// the same order. One thread at a time may be in a call; abort(), close(), stats() and the two allocate
+/// functions may come from any thread.
 ///
 /// Streams. On the CPU a call has run when it returns. On CUDA it is queued on its stream, after the
 /// exchange's previous call on any stream, and returns at once unless its comment says that the host waits.
@@ -191,6 +191,28 @@ class Exchange {
   /// pool on any rank; Mismatch if a rank makes another call; and late or fatal errors.
   void release_pool(Stream stream = nullptr);
 
+  /// Collective. Gives the memory of the arena and the pool back until wake(), and returns how many bytes of
+  /// this rank's that is. Their addresses stay reserved, so handles and captured graphs stay valid. Does
+  /// nothing if the exchange is asleep.
+  ///
+  /// - Synchronises: finishes split calls. The host waits for every rank, and for the device.
+  /// - Keeps alive: live views, and blocks of the pool, stay usable. On CUDA they move to the host's memory
+  ///   where the driver can do that. `unused` names parts of blocks that need not be kept, such as the free
+  ///   room of an allocator that was built on allocate(). No other thread may use any of them during this
+  ///   call, or during wake().
+  /// - Asleep: a call that would queue work throws InvalidArgument, and the pool has no room. A replayed
+  /// graph
+  ///   poisons its outputs, and fails the exchange with Aborted.
+  /// - Across nodes: an arena that the network card may hold is kept, and the log says why.
+  /// - Throws: InvalidArgument if any rank has masked another; Mismatch if a rank makes another call;
+  ///   SystemError if a rank has no room for what it must keep; and late or fatal errors. All ranks then stay
+  ///   awake.
+  std::int64_t sleep(Stream stream = nullptr, std::span<const std::span<const std::byte>> unused = {});
+  /// Collective. Takes the memory again. The host waits for every rank, and for the device. Does nothing if
+  /// the exchange is awake. Throws SystemError if a rank finds no memory, and then all stay asleep and can
+  /// try again; and fatal errors.
+  void wake(Stream stream = nullptr);
+
   /// The host waits for this rank's queued eager calls, and then throws the error of any call that has
   /// failed. It does not wait for replays of graphs, so synchronise with those first.
   void check();
@@ -229,6 +251,9 @@ class Exchange {
 
   int rank() const noexcept;
   int size() const noexcept;
+  bool is_asleep() const noexcept;
+  /// Whether close(), an abort or shrink() has ended it.
+  bool is_closed() const noexcept;
   /// For each rank, its rank in the group from which the first exchange was made.
   const std::vector<int>& original_ranks() const noexcept;
   /// As given, with the defaults resolved.

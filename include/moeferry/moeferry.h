@@ -396,6 +396,12 @@ MOEFERRY_API void moeferry_memory_free(moeferry_memory* memory);
 /* Exchange::release_pool(). Collective; the host waits for every rank. */
 MOEFERRY_API moeferry_status moeferry_release_pool(moeferry_exchange* exchange, void* stream,
                                                    moeferry_error** error);
+/* Exchange::sleep() and wake(). Collective; the host waits for every rank. `freed_bytes` may be NULL. */
+MOEFERRY_API moeferry_status moeferry_sleep(moeferry_exchange* exchange, void* stream, int64_t* freed_bytes,
+                                            moeferry_error** error);
+MOEFERRY_API moeferry_status moeferry_wake(moeferry_exchange* exchange, void* stream, moeferry_error** error);
+/* 1 between them, else 0; also for NULL. */
+MOEFERRY_API int32_t moeferry_is_asleep(const moeferry_exchange* exchange);
 /* Exchange::reject(). */
 MOEFERRY_API moeferry_status moeferry_reject(moeferry_exchange* exchange, void* stream,
                                              moeferry_error** error);

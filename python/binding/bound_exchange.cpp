@@ -21,6 +21,18 @@ BoundExchange::~BoundExchange() {
   core_.reset();
 }
 
+std::int64_t BoundExchange::sleep(const std::vector<std::pair<std::uintptr_t, std::size_t>>& unused,
+                                  std::uintptr_t stream) {
+  std::vector<std::span<const std::byte>> ranges;
+  ranges.reserve(unused.size());
+  for (const auto& [address, bytes] : unused)
+    ranges.emplace_back(reinterpret_cast<std::byte*>(address), bytes);
+  const std::int64_t freed = waiting([&] { return core_->sleep(reinterpret_cast<Stream>(stream), ranges); });
+  unfinished_.clear();
+  if (pool_) pool_ = std::make_shared<BlockPool>();
+  return freed;
+}
+
 std::unique_ptr<BoundExchange> BoundExchange::shrink(nb::handle place) {
   const auto ask = [place](const std::vector<int>& survivors) {
     std::vector<int> placement;

@@ -49,6 +49,9 @@ class BoundExchange {
   void finish(Ticket ticket, std::uintptr_t stream);
   Ticket last_ticket() const { return unfinished_.empty() ? 0 : unfinished_.back().first; }
 
+  /// `unused` holds an address and a size for each range.
+  std::int64_t sleep(const std::vector<std::pair<std::uintptr_t, std::size_t>>& unused,
+                     std::uintptr_t stream);
   std::unique_ptr<BoundExchange> shrink(nb::handle place);
   void attach(std::uintptr_t resource, nb::object finalize);
   /// Frees the recycled blocks, for when the exchange ends.

@@ -1,6 +1,7 @@
 // The module moeferry._native. Its types are described in _native.pyi.
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
@@ -102,6 +103,8 @@ void bind_exchange(nb::module_& module) {
            })
       .def("barrier", &on_stream<&Exchange::barrier>)
       .def("release_pool", &on_stream<&Exchange::release_pool>)
+      .def("sleep", &Self::sleep)
+      .def("wake", &on_stream<&Exchange::wake>)
       .def("view_in_pool", &Self::view_in_pool)
       .def("reject", &on_stream<&Exchange::reject>)
       .def("set_masked", &on_stream<&Exchange::set_masked, int, bool>)
@@ -125,6 +128,8 @@ void bind_exchange(nb::module_& module) {
       .def("experts_of",
            [](Self& self, int rank, int experts) { return self.core().experts_of(rank, experts); })
       .def_prop_ro("last_ticket", &Self::last_ticket)
+      .def_prop_ro("asleep", [](Self& self) { return self.core().is_asleep(); })
+      .def_prop_ro("closed", [](Self& self) { return self.core().is_closed(); })
       .def_prop_ro("rank", [](Self& self) { return self.core().rank(); })
       .def_prop_ro("size", [](Self& self) { return self.core().size(); })
       .def_prop_ro("original_ranks", [](Self& self) { return self.core().original_ranks(); })

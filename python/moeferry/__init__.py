@@ -8,7 +8,7 @@ from moeferry._errors import Aborted, Error, InvalidArgument, Mismatch, PeerLost
 from moeferry._exchange import Exchange, Pending
 from moeferry._group import Group
 from moeferry._handle import Dispatched, Handle
-from moeferry._lifecycle import Stats, abort_all
+from moeferry._lifecycle import Stats, abort_all, sleep_all, wake_all
 from moeferry._native import built_with_cuda, check_cuda_driver, cuda_device_count, version
 from moeferry._nccl import finalize_communicators
 from moeferry._network import Network, Transfer
@@ -71,6 +71,8 @@ __all__ = [
     "cuda_device_count",
     "finalize_communicators",
     "plan_placement",
+    "sleep_all",
+    "wake_all",
 ]
 
 

@@ -134,6 +134,37 @@ class Lifecycle(ExchangeState):
             tokens.pop()
         return stats._replace(pool_misses=stats.pool_misses + self._pool_misses)
 
+    def sleep(self) -> int:
+        """Collective. Gives the arena's and the pool's memory back, and returns how many bytes that is.
+
+        Their addresses stay, so captured graphs are valid again after ``wake``. Tensors that lie in them stay
+        usable, in the host's memory. Until then calls raise, and replaying a graph fails the exchange.
+        """
+        if self.asleep:
+            return self._native.sleep([], self._current_stream())
+        unused = [] if self._pool is None else self._pool.suspend()
+        if unused is None:
+            self.reject(
+                "sleep cannot be called inside ep.pool(), or while another thread takes from the pool"
+            )
+        try:
+            return self._native.sleep(unused, self._current_stream())
+        finally:
+            self._resume_pool_if_awake()
+
+    def wake(self) -> None:
+        """Collective. Takes the memory again. If a rank finds none, all stay asleep and can try again."""
+        was_asleep = self.asleep
+        try:
+            self._native.wake(self._current_stream())
+        finally:
+            if was_asleep:
+                self._resume_pool_if_awake()
+
+    @property
+    def asleep(self) -> bool:
+        return self._native.asleep
+
     def close(self) -> None:
         """Lets queued calls end and frees everything. Waits for no peer. Raises an error nobody has seen.
 
@@ -182,6 +213,10 @@ class Lifecycle(ExchangeState):
     def __repr__(self) -> str:
         return f"Exchange(rank={self.rank}, size={self.size}, device={self.device!r})"
 
+    def _resume_pool_if_awake(self) -> None:
+        if self._pool is not None and not self.asleep:
+            self._pool.resume()
+
     def _close_pool(self) -> None:
         if self._pool is not None:
             self._pool.close()
@@ -196,6 +231,27 @@ class Lifecycle(ExchangeState):
 def abort_all(exchanges: Iterable[Lifecycle] | None = None) -> None:
     """Aborts the communication of all before it finalizes or frees anything. None: all of this process."""
     _native.abort_all([each._native for each in (_own_exchanges() if exchanges is None else exchanges)])
+
+
+def sleep_all() -> int:
+    """Collective. Puts every open exchange of this process to sleep, and returns the bytes that it freed."""
+    return sum(exchange.sleep() for exchange in _open_exchanges("sleep"))
+
+
+def wake_all() -> None:
+    """Collective. Wakes every open exchange of this process."""
+    for exchange in _open_exchanges("wake"):
+        exchange.wake()
+
+
+def _open_exchanges(verb: str) -> list[Lifecycle]:
+    """In the order of construction, in which the ranks have met before."""
+    exchanges = [each for each in _own_exchanges() if not each._native.closed]
+    if len({each.id for each in exchanges}) < len(exchanges):
+        raise InvalidArgument(
+            f"{verb}_all needs a process for each rank; ranks that are threads must each call ep.{verb}()"
+        )
+    return exchanges
 
 
 def _own_exchanges() -> list[Lifecycle]:

@@ -22,5 +22,13 @@ class Pool:
         """Serves this thread's allocations, if ``nbytes`` fit. The CPU's allocators have no such hook."""
         yield
 
+    def suspend(self) -> list[tuple[int, int]] | None:
+        """Gives out nothing until ``resume``. Returns the address and size of each range that it holds for
+        no array; or None, without suspending, if it is serving."""
+        return []
+
+    def resume(self) -> None:
+        pass
+
     def close(self) -> None:
         """Lets go of what no array holds."""

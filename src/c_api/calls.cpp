@@ -82,6 +82,22 @@ moeferry_status moeferry_release_pool(moeferry_exchange* exchange, void* stream,
   return guarded(error, [&] { unwrap(exchange).release_pool(stream); });
 }
 
+moeferry_status moeferry_sleep(moeferry_exchange* exchange, void* stream, int64_t* freed_bytes,
+                               moeferry_error** error) {
+  return guarded(error, [&] {
+    const std::int64_t freed = unwrap(exchange).sleep(stream);
+    if (freed_bytes != nullptr) *freed_bytes = freed;
+  });
+}
+
+moeferry_status moeferry_wake(moeferry_exchange* exchange, void* stream, moeferry_error** error) {
+  return guarded(error, [&] { unwrap(exchange).wake(stream); });
+}
+
+int32_t moeferry_is_asleep(const moeferry_exchange* exchange) {
+  return exchange != nullptr && exchange->exchange.is_asleep() ? 1 : 0;
+}
+
 moeferry_status moeferry_reject(moeferry_exchange* exchange, void* stream, moeferry_error** error) {
   return guarded(error, [&] { unwrap(exchange).reject(stream); });
 }

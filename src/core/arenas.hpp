@@ -7,6 +7,17 @@
 
 namespace moeferry {
 
+class Region;
+
+/// Offsets into a rank's arena or pool.
+struct ByteRange {
+  std::int64_t begin;
+  std::int64_t end;
+
+  std::int64_t size() const noexcept { return end - begin; }
+  auto operator<=>(const ByteRange&) const = default;
+};
+
 /// The arenas of this rank's node, zeroed and mapped into this process.
 struct Arenas {
   /// By rank; null for the ranks of other nodes.
@@ -15,6 +26,8 @@ struct Arenas {
   std::int64_t stride = 0;
   /// Keeps the mappings alive, also after their owners have gone.
   std::shared_ptr<void> mappings;
+  /// Changes what is mapped. It lives as long as `mappings`.
+  Region* region = nullptr;
   /// Ranks whose kernels must fit on this rank's GPU together, itself included.
   int ranks_on_device = 1;
 };

@@ -1,5 +1,6 @@
 #include "core/pool.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/arena_layout.hpp"
@@ -9,6 +10,7 @@ namespace moeferry {
 void Pool::adopt(Arenas pools, int rank, std::int64_t bytes) {
   bases_ = std::move(pools.base);
   stride_ = pools.stride;
+  region_ = pools.region;
   own_ = bases_[rank];
   bytes_ = bytes;
   mappings_ = std::move(pools.mappings);
@@ -22,6 +24,7 @@ Memory Pool::take(std::int64_t bytes, std::uintptr_t order, bool unused) {
   constexpr std::int64_t kAlignment = 512;
   bytes = round_up(max<std::int64_t>(bytes, 1), kAlignment);
   std::unique_lock lock(mutex_);
+  if (suspended_) return {};
   // The first run of adjacent extents that is long enough. The top of the pool so stays unused for graphs.
   auto first = free_.end();
   std::int64_t end = -1;
@@ -63,6 +66,33 @@ std::uint32_t Pool::place_of(const void* data, std::int64_t bytes) const {
       reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(own_);
   if (!open_ || offset % PoolPlace::kUnit != 0 || std::cmp_greater(offset, bytes_ - bytes)) return 0;
   return PoolPlace::of(static_cast<std::int64_t>(offset));
+}
+
+std::vector<ByteRange> Pool::suspend(std::span<const std::span<const std::byte>> unused) {
+  std::vector<ByteRange> gaps{{bytes_, bytes_}};
+  for (const std::span<const std::byte> part : unused) {
+    const std::uintptr_t offset =
+        reinterpret_cast<std::uintptr_t>(part.data()) - reinterpret_cast<std::uintptr_t>(own_);
+    if (std::cmp_greater_equal(offset, bytes_)) continue;
+    const auto begin = static_cast<std::int64_t>(offset);
+    gaps.push_back({begin, begin + std::min<std::int64_t>(std::ssize(part), bytes_ - begin)});
+  }
+  const std::lock_guard lock(mutex_);
+  suspended_ = true;
+  for (const auto& [offset, extent] : free_) gaps.push_back({offset, offset + extent.bytes});
+  std::ranges::sort(gaps);
+  std::vector<ByteRange> held;
+  std::int64_t end = 0;
+  for (const ByteRange& gap : gaps) {
+    if (gap.begin > end) held.push_back({end, gap.begin});
+    end = std::max(end, gap.end);
+  }
+  return held;
+}
+
+void Pool::resume() {
+  const std::lock_guard lock(mutex_);
+  suspended_ = false;
 }
 
 void Pool::release() {

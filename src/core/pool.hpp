@@ -5,6 +5,8 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <span>
+#include <vector>
 
 #include "core/arenas.hpp"
 #include "moeferry/calls.hpp"
@@ -25,6 +27,12 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
   /// As a PoolPlace, or 0 unless the range lies in the pool and starts at a multiple of 16.
   std::uint32_t place_of(const void* data, std::int64_t bytes) const;
+
+  /// Gives out no block until resume(). Returns the ranges that blocks hold now, less those of `unused`.
+  std::vector<ByteRange> suspend(std::span<const std::span<const std::byte>> unused);
+  void resume();
+  /// Valid while the pool is open.
+  Region* region() const noexcept { return region_; }
 
   /// Empties the pool for good. The mappings go with the last block.
   void release();
@@ -53,12 +61,14 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
   std::vector<std::byte*> bases_;
   std::int64_t stride_ = 0;
+  Region* region_ = nullptr;
   std::byte* own_ = nullptr;
   std::int64_t bytes_ = 0;
   std::atomic<bool> open_ = false;
   std::shared_ptr<void> graph_token_ = std::make_shared<char>();
 
   std::mutex mutex_;
+  bool suspended_ = false;
   std::shared_ptr<void> mappings_;
   std::map<std::int64_t, Extent> free_;  ///< By offset.
 };

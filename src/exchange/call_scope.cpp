@@ -30,20 +30,24 @@ class Attending {
 
 void raise_fatal_errors(Exchange::State& state, Backend& backend) {
   if (load_acquire(&backend.monitor().breakdown) == kIntact) return;
-  if (const auto error = fatal_error(backend)) state.lifecycle->fail(*error);
+  if (const auto error = fatal_error(backend, state.rank)) state.lifecycle->fail(*error);
   state.lifecycle->raise_if_failed();
   throw Aborted("the exchange was closed during a call", {state.rank});
 }
 
 }  // namespace
 
-CallScope::CallScope(Exchange::State& state, Stream stream)
+CallScope::CallScope(Exchange::State& state, Stream stream, When when)
     : state_(state), backend_(state.lifecycle->enter()), stream_(stream) {
-  if (!state_.in_call.exchange(true, std::memory_order_acquire)) return;
-  throw InvalidArgument(
-      "another call on this exchange is under way, so this one was not made; "
-      "make calls from one thread at a time",
-      {state_.rank});
+  if (state_.in_call.exchange(true, std::memory_order_acquire)) {
+    throw InvalidArgument(
+        "another call on this exchange is under way, so this one was not made; "
+        "make calls from one thread at a time",
+        {state_.rank});
+  }
+  if (when == kAlsoAsleep || !state_.asleep) return;
+  state_.in_call.store(false, std::memory_order_release);
+  throw InvalidArgument("the exchange is asleep, so this call was not made; call wake first", {state_.rank});
 }
 
 CallScope::~CallScope() { state_.in_call.store(false, std::memory_order_release); }
@@ -86,6 +90,7 @@ void CallScope::launch(Work work, int num_sms, int local_sms) {
     backend_->run(gate, {1, stream_, capture()});
   }
   std::visit([](auto& params) { encode_header(params); }, work.params);
+  if (barrier_name_ && call.op == Op::kBarrier) work.base().header[kFieldOp] = *barrier_name_;
   backend_->run(work, {num_sms, stream_, capture(), local_sms});
 }
 

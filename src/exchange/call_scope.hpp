@@ -12,8 +12,10 @@ namespace moeferry {
 /// call's kernels, and throws the errors that they report.
 class CallScope {
  public:
-  /// Throws if the exchange is closed or broken, or if another call is under way.
-  CallScope(Exchange::State& state, Stream stream);
+  enum When { kOnlyAwake, kAlsoAsleep };
+
+  /// Throws if the exchange is closed, broken or asleep, or if another call is under way.
+  CallScope(Exchange::State& state, Stream stream, When when = kOnlyAwake);
   CallScope(const CallScope&) = delete;
   CallScope& operator=(const CallScope&) = delete;
   ~CallScope();
@@ -45,6 +47,8 @@ class CallScope {
   }
   void reject();
 
+  /// Makes this call's barrier tell the peers that it is `call`, so that it matches only its own kind.
+  void rename_barrier(std::uint32_t call) { barrier_name_ = call; }
   /// Queues one kernel. Before the first collective one of a capture, it queues a gate.
   void launch(Work work, int num_sms, int local_sms = 0);
 
@@ -81,6 +85,7 @@ class CallScope {
   std::shared_ptr<Backend> backend_;
   Stream stream_;
   mutable std::optional<CaptureId> capture_;
+  std::optional<std::uint32_t> barrier_name_;
 };
 
 /// Blocks until `done()`. Throws if the exchange fails or is interrupted meanwhile.

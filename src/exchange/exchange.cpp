@@ -29,7 +29,7 @@ void run_mask_call(Exchange::State& state, const ControlParams& call, Stream str
 
 void Exchange::finish(Ticket ticket, Stream stream) {
   const TraceRange range("moeferry::finish");
-  CallScope scope(*state_, stream);
+  CallScope scope(*state_, stream, CallScope::kAlsoAsleep);
   require(ticket <= state_->history.last_ticket, "ticket ", ticket, " was not issued by this exchange");
   for (const auto& [first, last] : state_->history.abandoned) {
     require(
@@ -51,7 +51,9 @@ void Exchange::barrier(Stream stream) {
 
 void Exchange::reject(Stream stream) { CallScope(*state_, stream).reject(); }
 
-void Exchange::check() { CallScope(*state_, state_->lifecycle->enter()->own_stream()).check(); }
+void Exchange::check() {
+  CallScope(*state_, state_->lifecycle->enter()->own_stream(), CallScope::kAlsoAsleep).check();
+}
 
 Stats Exchange::stats() {
   // This opens no CallScope, so that a monitoring thread does not get in the way of the calls.

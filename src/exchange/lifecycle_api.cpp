@@ -27,6 +27,8 @@ void Exchange::abort() noexcept {
   if (state_) Lifecycle::abort({state_->lifecycle});
 }
 
+bool Exchange::is_closed() const noexcept { return !state_ || state_->lifecycle->has_ended(); }
+
 void Exchange::attach(const void* resource, std::function<void()> finalize) {
   if (!state_) throw InvalidArgument("the exchange was moved from");
   state_->lifecycle->attach(resource, std::move(finalize));

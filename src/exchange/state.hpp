@@ -15,6 +15,12 @@
 
 namespace moeferry {
 
+/// The arrays that view one zero-copy buffer.
+struct BufferViews {
+  std::weak_ptr<void> owner;  ///< Of all of them.
+  std::int64_t end = 0;       ///< None reaches past this offset in the arena.
+};
+
 struct Exchange::State {
   // Fixed at construction.
   int rank = 0;
@@ -40,9 +46,13 @@ struct Exchange::State {
 
   /// Owns the back end and the control channel. Safe to use from any thread.
   std::shared_ptr<Lifecycle> lifecycle;
-  // These two belong to the thread that is in a call.
+  // These five belong to the thread that is in a call.
   std::unique_ptr<Algorithm> algorithm;
   CallHistory history;
+  std::vector<BufferViews> views;  ///< By buffer.
+  std::vector<Region*> withdrawn;  ///< By the latest sleep.
+  bool told_of_pin = false;        ///< The log has said why a sleep leaves the arena alone.
+  std::atomic<bool> asleep = false;
   /// Set while a thread is in a call.
   std::atomic<bool> in_call = false;
 };

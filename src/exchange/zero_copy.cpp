@@ -1,5 +1,6 @@
 #include "exchange/zero_copy.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "exchange/checks.hpp"
@@ -26,8 +27,28 @@ int zero_copy_buffer_at(const CallScope& scope, const void* data) {
 
 Array view_of_arena(const CallScope& scope, std::byte* data, DType dtype, std::int64_t rows,
                     std::int64_t cols) {
-  return {Matrix::dense(data, dtype, scope.state().options.device, rows, cols),
-          Memory(scope.backend().arenas().mappings, data)};
+  Exchange::State& state = scope.state();
+  const Matrix matrix = Matrix::dense(data, dtype, state.options.device, rows, cols);
+  const std::shared_ptr<void>& mappings = scope.backend().arenas().mappings;
+  const int buffer = zero_copy_buffer_around(scope, data);
+  if (buffer < 0) return {matrix, Memory(mappings, data)};
+  state.views.resize(state.layout.sizes.zero_copy_buffers);
+  BufferViews& views = state.views[buffer];
+  std::shared_ptr<void> owner = views.owner.lock();
+  if (!owner) views = {owner = std::make_shared<std::shared_ptr<void>>(mappings)};
+  views.end = std::max(views.end, data - scope.arena() + rows * cols * size_of(dtype));
+  return {matrix, Memory(owner, data)};
+}
+
+std::vector<ByteRange> ranges_in_views(const Exchange::State& state) {
+  std::vector<ByteRange> ranges;
+  for (int buffer = 0; buffer < std::ssize(state.views); ++buffer) {
+    const BufferViews& views = state.views[buffer];
+    if (views.owner.expired()) continue;
+    ranges.push_back(
+        {state.layout.zero_copy(buffer), std::min(views.end, state.layout.zero_copy(buffer + 1))});
+  }
+  return ranges;
 }
 
 Array Exchange::combine_buffer(const Matrix& dispatched_x, DType dtype, std::int64_t hidden, Stream stream) {

@@ -15,5 +15,7 @@ int zero_copy_buffer_at(const CallScope& scope, const void* data);
 /// A dense array at `data` that keeps the arena mapped.
 Array view_of_arena(const CallScope& scope, std::byte* data, DType dtype, std::int64_t rows,
                     std::int64_t cols);
+/// The parts of the arena that such arrays still hold.
+std::vector<ByteRange> ranges_in_views(const Exchange::State& state);
 
 }  // namespace moeferry

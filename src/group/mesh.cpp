@@ -27,13 +27,13 @@ PeerLost death_of(const std::vector<int>& ranks) {
   return PeerLost(text(name_ranks(ranks), " died, or exited without closing"), ranks);
 }
 
-PeerLost lost_in_construction(const std::vector<int>& ranks) {
-  return PeerLost(text(name_ranks(ranks), " died or left while the exchange was being constructed"), ranks);
+PeerLost lost_in_construction(const std::vector<int>& ranks, const char* activity) {
+  return PeerLost(text(name_ranks(ranks), " died or left while the exchange was ", activity), ranks);
 }
 
-PeerTimeout late_for_construction(const std::vector<int>& ranks, Seconds timeout) {
+PeerTimeout late_for_construction(const std::vector<int>& ranks, Seconds timeout, const char* activity) {
   return PeerTimeout(text(name_ranks(ranks), " did not answer within ", timeout.count(),
-                          " s while the exchange was being constructed"),
+                          " s while the exchange was ", activity),
                      ranks);
 }
 
@@ -67,6 +67,11 @@ Mesh::~Mesh() {
 void Mesh::add_link(int rank, Link link) {
   if (fault_) link.send(Kind::kFault, encode_error(*fault_));
   peers_[rank].link = std::move(link);
+}
+
+void Mesh::begin(const char* activity, std::function<bool()> interrupted) {
+  activity_ = activity;
+  limits_.interrupted = std::move(interrupted);
 }
 
 std::vector<std::string> Mesh::all_gather_bytes(const std::string& mine) {
@@ -147,11 +152,12 @@ void Mesh::await_step() {
     if (fault_) fault_->raise();
     std::vector<int> lost;
     for (int rank = 0; rank < size(); ++rank) {
-      // A peer may say goodbye once it has sent its share of this step. One that vanishes is always lost.
-      const bool left_early = presence(rank) == Presence::kLeft && peers_[rank].steps.empty();
+      // A peer may say goodbye or vote once it has sent its share of this step. One that vanishes is always
+      // lost.
+      const bool left_early = presence(rank) != Presence::kHere && peers_[rank].steps.empty();
       if (left_early || presence(rank) == Presence::kLost) lost.push_back(rank);
     }
-    if (!lost.empty()) announce(lost_in_construction(lost)).raise();
+    if (!lost.empty()) announce(lost_in_construction(lost, activity_)).raise();
     if (limits_.is_interrupted()) announce(interruption_of(rank_)).raise();
     if (expired) {
       if (pinged) fail_silent(missing);
@@ -179,7 +185,7 @@ void Mesh::fail_silent(const std::vector<int>& missing) {
   for (const int rank : missing) {
     if (!peers_[rank].answered_ping) silent.push_back(rank);
   }
-  announce(late_for_construction(silent.empty() ? missing : silent, limits_.timeout)).raise();
+  announce(late_for_construction(silent.empty() ? missing : silent, limits_.timeout, activity_)).raise();
 }
 
 void Mesh::fail_malformed(int rank) {

@@ -19,6 +19,8 @@ namespace moeferry {
 
 class ThreadHub;
 
+inline constexpr const char* kConstructing = "being constructed";
+
 /// The control channel of one exchange: a link from this rank to every other. One thread uses it at a time.
 ///
 /// All ranks take the collective steps in the same order. A step throws PeerLost, PeerTimeout or Aborted if
@@ -54,6 +56,9 @@ class Mesh {
   bool linked(int rank) const { return peers_[rank].link.has_value(); }
 
   // Collective steps.
+
+  /// Lets later steps say that the exchange was doing this, and ask `interrupted` while they wait.
+  void begin(const char* activity, std::function<bool()> interrupted);
 
   template <class T>
   std::vector<T> all_gather(const T& mine) {
@@ -128,6 +133,7 @@ class Mesh {
   std::uint64_t id_;
   std::vector<Peer> peers_;
   WaitLimits limits_;
+  const char* activity_ = kConstructing;
   std::shared_ptr<ThreadHub> hub_;
   std::optional<Error> fault_;
 };
@@ -135,8 +141,9 @@ class Mesh {
 PeerLost death_of(const std::vector<int>& ranks);
 
 /// The errors of a collective step that could not complete.
-PeerLost lost_in_construction(const std::vector<int>& ranks);
-PeerTimeout late_for_construction(const std::vector<int>& ranks, Seconds timeout);
+PeerLost lost_in_construction(const std::vector<int>& ranks, const char* activity = kConstructing);
+PeerTimeout late_for_construction(const std::vector<int>& ranks, Seconds timeout,
+                                  const char* activity = kConstructing);
 Aborted interruption_of(int rank);
 
 }  // namespace moeferry

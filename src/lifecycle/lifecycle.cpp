@@ -45,13 +45,7 @@ void Lifecycle::start(std::unique_ptr<Mesh> mesh, std::shared_ptr<Backend> backe
   Backend* const address = backend.get();
   backend_ = {address, [owner = std::move(backend)](Backend* /*same*/) mutable { owner.reset(); }};
   store_release(&backend_->monitor().traps_at_once, origin_.options.trap_on_error ? 1 : 0);
-  // A lone rank on a GPU has no peers, but its graphs can fail.
-  if (mesh_->size() > 1 || on_device()) {
-    wake_watcher_ = UniqueFd([] { return eventfd(0, EFD_CLOEXEC); });
-    if (!wake_watcher_) throw_errno("create an event descriptor");
-    watching_ = true;
-    watcher_ = start_thread("moeferry-watch", [this] { watch(); });
-  }
+  start_watcher();
   Roster& roster = *origin_.roster;
   const std::lock_guard lock(roster.mutex);
   std::erase_if(roster.exchanges, [](const std::weak_ptr<Lifecycle>& entry) { return entry.expired(); });
@@ -98,10 +92,48 @@ void Lifecycle::raise_if_failed() {
 }
 
 void Lifecycle::poll() {
-  if (!origin_.options.interrupted) return;
-  if (const std::lock_guard lock(mutex_); ended_) return;
+  if (!origin_.options.interrupted || ended_) return;
   if (WaitLimits{{}, origin_.options.interrupted}.is_interrupted())
     abort({shared_from_this()}, "was interrupted");
+}
+
+void Lifecycle::confer(const char* activity, const std::function<void(Mesh&)>& steps) {
+  {
+    // Peers that ask how far this rank has come get its last status.
+    const std::lock_guard lock(mutex_);
+    catch_up();
+    raise_fault();
+  }
+  std::unique_ptr<Mesh> mesh = take_mesh();
+  if (!mesh) fail(Aborted("the exchange was closed during a call", {rank_}));
+  mesh->begin(activity, [this, &mesh] {
+    poll();
+    const std::lock_guard lock(mutex_);
+    pass_fault_to(*mesh);
+    return false;
+  });
+  const std::optional<Error> error = error_of([&] { steps(*mesh); });
+  mesh->begin(activity, {});
+
+  const std::lock_guard starting(watcher_mutex_);
+  const std::lock_guard lock(mutex_);
+  pass_fault_to(*mesh);
+  if (mesh->fault()) record(*mesh->fault());
+  if (!ended_ && !abort_requested_) {
+    mesh_ = std::move(mesh);
+    if (const std::optional<Error> unwatched = error_of([this] { start_watcher(); })) {
+      record(SystemError(text("rank ", rank_, ": ", unwatched->what()), {rank_}));
+      raise_fault();
+    }
+  }
+  if (error || ended_) raise_fault();
+  if (error) error->raise();
+}
+
+/// Tells the peers of a close or an abort that came while confer() had the control channel.
+void Lifecycle::pass_fault_to(Mesh& mesh) const {
+  if (!fault_) return;
+  error_of([&] { mesh.announce(abort_requested_ ? *fault_ : PeerLost(fault_->what(), {rank_})); });
 }
 
 void Lifecycle::attach(const void* resource, std::function<void()> finalize) {
@@ -171,7 +203,8 @@ void Lifecycle::catch_up() {
   mesh_->pump();
   // A wait could blame a rank that left only because of a fault. So record faults before mark_gone().
   if (mesh_->fault()) record(*mesh_->fault());
-  if (const std::optional<Error> error = fault_ ? std::nullopt : fatal_error(*backend_)) record(*error);
+  if (const std::optional<Error> error = fault_ ? std::nullopt : fatal_error(*backend_, rank_))
+    record(*error);
   if (watchdog_ && !fault_) consult_watchdog();
   if (watchdog_ && !fault_) keep_restarting();
 
@@ -204,6 +237,15 @@ void Lifecycle::consult_watchdog() {
 void Lifecycle::keep_restarting() {
   const auto error = error_of([this] { restarter_.advance(*mesh_, *backend_->net, progress()); });
   if (error) record(SystemError(text("rank ", rank_, ": ", error->what()), {rank_}));
+}
+
+void Lifecycle::start_watcher() {
+  // A lone rank on a GPU has no peers, but its graphs can fail.
+  if (mesh_->size() == 1 && !on_device()) return;
+  wake_watcher_ = UniqueFd([] { return eventfd(0, EFD_CLOEXEC); });
+  if (!wake_watcher_) throw_errno("create an event descriptor");
+  watching_ = true;
+  watcher_ = start_thread("moeferry-watch", [this] { watch(); });
 }
 
 void Lifecycle::watch() {

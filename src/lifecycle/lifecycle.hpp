@@ -66,6 +66,10 @@ class Lifecycle : public std::enable_shared_from_this<Lifecycle> {
   /// Across nodes: whether the caller has started a split call and not yet asked for its finish.
   void set_parked(bool parked) noexcept { parked_ = parked; }
 
+  /// Runs collective steps of the control channel on this thread, which stands in for the watcher meanwhile.
+  /// `activity` completes "while the exchange was". Throws the fatal fault, or else what `steps` throws.
+  void confer(const char* activity, const std::function<void(Mesh&)>& steps);
+
   void attach(const void* resource, std::function<void()> finalize);
   /// Implements Exchange::close(). A call that is under way, on this thread or another, is halted.
   void close();
@@ -77,6 +81,7 @@ class Lifecycle : public std::enable_shared_from_this<Lifecycle> {
   std::unique_ptr<Mesh> close_for_shrink();
 
   const Origin& origin() const noexcept { return origin_; }
+  bool has_ended() const noexcept { return ended_; }
   /// Whether abort() was called, or close() on a closed exchange. Either makes a running shrink() give up.
   bool abort_requested() const noexcept { return abort_requested_; }
 
@@ -104,11 +109,13 @@ class Lifecycle : public std::enable_shared_from_this<Lifecycle> {
   void consult_watchdog();
   void raise_fault();
   void halt_call();
+  void pass_fault_to(Mesh& mesh) const;
   void log_unseen_errors();
   void stop_trapping();
   void enforce_trap();
 
   void check_process() const;
+  void start_watcher();
   void watch();
   std::unique_ptr<Mesh> take_mesh();
   /// Marks the exchange as ended. Only the first caller gets the remains, and must clean them up.
@@ -137,7 +144,7 @@ class Lifecycle : public std::enable_shared_from_this<Lifecycle> {
   bool fault_seen_ = false;
   bool fault_logged_ = false;
   CallErrors call_errors_;
-  bool ended_ = false;
+  std::atomic<bool> ended_ = false;
   /// Starts when a peer is first found dead. When it passes, the death becomes the fault.
   std::optional<Deadline> grace_;
   /// Starts when a worker says that it will trap; see enforce_trap().

@@ -44,7 +44,7 @@ class Failures {
 
 std::optional<Lifecycle::Remains> Lifecycle::claim() {
   const std::lock_guard lock(mutex_);
-  if (std::exchange(ended_, true)) return std::nullopt;
+  if (ended_.exchange(true)) return std::nullopt;
   stop_trapping();
   // Only a call shares the back end, which it gets from enter() under this lock.
   const bool in_call = backend_.use_count() > 1;

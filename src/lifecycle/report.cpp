@@ -40,6 +40,7 @@ std::string pick(std::initializer_list<const char*> names, std::uint32_t value) 
 std::string describe(int field, std::uint32_t value) {
   switch (field) {
     case kFieldOp:
+      if (value == kSleepInHeaders) return "sleep";
       return pick({"dispatch", "dispatch with a handle", "combine", "barrier", "release_pool"}, value);
     case kFieldRouting:
       return text("that of call ", value);
@@ -137,9 +138,14 @@ int ranks_of(const Backend& backend) { return static_cast<int>(backend.arenas().
 
 Error latched_error(Backend& backend) { return explain(backend.monitor(), ranks_of(backend)); }
 
-std::optional<Error> fatal_error(Backend& backend) {
+Aborted replayed_asleep(int rank) {
+  return Aborted(text("rank ", rank, " replayed a CUDA graph while the exchange was asleep"), {rank});
+}
+
+std::optional<Error> fatal_error(Backend& backend, int own_rank) {
   const Monitor& monitor = backend.monitor();
   const Word breakdown = load_acquire(&monitor.breakdown);
+  if (breakdown != kIntact && backend.stopped_by_sleep) return replayed_asleep(own_rank);
   if (breakdown == kIntact || breakdown == kHalted) return std::nullopt;
 
   const int ranks = ranks_of(backend);

@@ -7,8 +7,7 @@
 
 namespace moeferry {
 
-/// Collective. Allocates and zeroes this rank's arena, and maps those of its node. They lie at equal
-/// distances in one range of addresses, so a kernel needs no table of them.
+/// Collective. Allocates and zeroes this rank's arena, and maps those of its node.
 Arenas map_cuda_arenas(Mesh& mesh, const Topology& topology, int device, std::int64_t bytes);
 
 }  // namespace moeferry

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <cstdint>
 
 #include "core/text.hpp"
@@ -46,6 +47,20 @@ Allocation::Allocation(int device, std::size_t bytes, bool for_network) {
                 text("allocate ", bytes, " bytes that peers can map").c_str());
 }
 
+Allocation::Allocation(int device, std::size_t bytes, Where where) : is_private_(true) {
+  CUmemAllocationProp properties = shareable_on(device);
+  properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_NONE;
+  if (where == Where::kHost) {
+    driver_.check(driver_.attribute(&numa_node_, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, device),
+                  "find the host memory next to the GPU");
+    // A machine without NUMA reports -1.
+    numa_node_ = std::max(numa_node_, 0);
+    properties.location.type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
+    properties.location.id = numa_node_;
+  }
+  driver_.check(driver_.create(&handle_, bytes, &properties, 0), text("allocate ", bytes, " bytes").c_str());
+}
+
 Allocation::Allocation(const UniqueFd& exported) {
   void* fd = reinterpret_cast<void*>(static_cast<std::uintptr_t>(exported.get()));
   driver_.check(driver_.import_handle(&handle_, fd, kHandleType),
@@ -62,30 +77,49 @@ UniqueFd Allocation::exported() const {
 }
 
 Mappings::Mappings(int device, std::size_t stride, int ranks)
-    : device_(device), stride_(stride), ranks_(ranks) {
-  mapped_.reserve(ranks);
+    : device_(device), stride_(stride), mapped_(ranks) {
   driver_.check(driver_.reserve(&first_, stride * ranks, granule_of(device), 0, 0),
                 text("reserve addresses for ", ranks, " times ", stride, " bytes").c_str());
 }
 
 Mappings::~Mappings() {
-  for (const CUdeviceptr address : mapped_) driver_.unmap(address, stride_);
-  driver_.unreserve(first_, stride_ * ranks_);
+  for (std::size_t rank = 0; rank < mapped_.size(); ++rank) {
+    for (const ByteRange& part : mapped_[rank])
+      driver_.unmap(first_ + stride_ * rank + part.begin, part.size());
+  }
+  driver_.unreserve(first_, stride_ * mapped_.size());
 }
 
 std::byte* Mappings::map(int rank, const Allocation& allocation) {
-  const CUdeviceptr address = first_ + stride_ * rank;
+  map(rank, {0, static_cast<std::int64_t>(stride_)}, allocation);
+  return place_of(rank);
+}
+
+void Mappings::map(int rank, ByteRange part, const Allocation& allocation) {
+  const CUdeviceptr address = first_ + stride_ * rank + part.begin;
   // This also fails for an allocation that is smaller than the peer said.
-  driver_.check(driver_.map(address, stride_, 0, allocation.handle(), 0),
+  driver_.check(driver_.map(address, part.size(), 0, allocation.handle(), 0),
                 text("map the memory of rank ", rank).c_str());
-  mapped_.push_back(address);
-  CUmemAccessDesc access{};
-  access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-  access.location.id = device_;
-  access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-  driver_.check(driver_.set_access(address, stride_, &access, 1),
+  mapped_[rank].push_back(part);
+  const auto allow = [&](CUmemLocationType kind, int id) {
+    CUmemAccessDesc access{};
+    access.location.type = kind;
+    access.location.id = id;
+    access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    return driver_.set_access(address, part.size(), &access, 1);
+  };
+  driver_.check(allow(CU_MEM_LOCATION_TYPE_DEVICE, device_),
                 text("give GPU ", device_, " peer access to the memory of rank ", rank).c_str());
-  return reinterpret_cast<std::byte*>(address);
+  // The driver may let the CPU make a copy that has host memory on both sides.
+  if (allocation.numa_node() >= 0)
+    driver_.check(allow(CU_MEM_LOCATION_TYPE_HOST_NUMA, allocation.numa_node()), "map memory on the host");
+}
+
+void Mappings::unmap(int rank) {
+  for (std::vector<ByteRange>& parts = mapped_[rank]; !parts.empty(); parts.pop_back()) {
+    driver_.check(driver_.unmap(first_ + stride_ * rank + parts.back().begin, parts.back().size()),
+                  text("unmap the memory of rank ", rank).c_str());
+  }
 }
 
 }  // namespace moeferry

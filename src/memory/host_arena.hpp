@@ -8,8 +8,7 @@ namespace moeferry {
 
 class Mesh;
 
-/// Collective. Creates this rank's arena, and maps those of its node. The memory has no name, so it goes with
-/// its last mapping and only the mesh can hand it on.
+/// Collective. Creates this rank's arena, and maps those of its node.
 Arenas map_host_arenas(Mesh& mesh, const Topology& topology, std::int64_t bytes);
 
 }  // namespace moeferry

@@ -86,6 +86,12 @@ static void try_the_pool(moeferry_exchange* exchange) {
     CHECK(pool_misses(exchange) == (uint64_t)i);
     memset(data[i], i + 1, kPoolBytes);
   }
+  int64_t freed = -1;
+  OK(moeferry_sleep(exchange, NULL, &freed, &error));
+  CHECK(freed >= 0 && moeferry_is_asleep(exchange));
+  EXPECT(moeferry_release_pool(exchange, NULL, &error), MOEFERRY_INVALID_ARGUMENT, "asleep");
+  OK(moeferry_wake(exchange, NULL, &error));
+  CHECK(!moeferry_is_asleep(exchange));
   OK(moeferry_release_pool(exchange, NULL, &error));
   for (int i = 0; i < 2; ++i) {
     CHECK(((const char*)data[i])[kPoolBytes - 1] == i + 1);

@@ -108,6 +108,23 @@ class CudaPool(Pool):
         finally:
             self._in_use.release()
 
+    def suspend(self) -> list[tuple[int, int]] | None:
+        if not self._in_use.acquire(blocking=False):
+            return None
+        if self._release is None:
+            return []
+        try:
+            segments = torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
+        except BaseException:
+            self.resume()
+            raise
+        ours = (each for each in segments if tuple(each["segment_pool_id"]) == tuple(self._id))
+        blocks = (block for segment in ours for block in segment["blocks"])
+        return [(block["address"], block["size"]) for block in blocks if block["state"] == "inactive"]
+
+    def resume(self) -> None:
+        self._in_use.release()
+
     def close(self) -> None:
         if self._release is not None:
             self._release()

@@ -10,11 +10,11 @@ from moeferry.deep_ep import _low_latency, _normal
 from moeferry.deep_ep._config import Config
 from moeferry.deep_ep._events import EventHandle, EventOverlap
 from moeferry.deep_ep._low_latency_calls import LowLatencyCalls
-from moeferry.deep_ep._runtime import Rows, Runtime, alive
+from moeferry.deep_ep._runtime import Rows, Runtime, Sleeper, alive
 from moeferry.deep_ep._timeouts import v1_timeouts
 
 
-class Buffer(LowLatencyCalls):
+class Buffer(LowLatencyCalls, Sleeper):
     """``device`` is an addition; it defaults to the current GPU, else the CPU."""
 
     num_sms = 20

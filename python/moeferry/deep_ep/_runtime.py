@@ -119,6 +119,19 @@ class Runtime:
         return result, EventOverlap(done if asynchronous else None)
 
 
+class Sleeper:
+    """What every buffer has beyond DeepEP's: its memory can be given back. Collective."""
+
+    runtime: Runtime | None
+
+    def sleep(self) -> int:
+        """Frees the buffer's memory until ``wake()``, and returns how many bytes. Graphs stay valid."""
+        return alive(self.runtime).exchange.sleep()
+
+    def wake(self) -> None:
+        alive(self.runtime).exchange.wake()
+
+
 def alive(runtime: Runtime | None) -> Runtime:
     if runtime is None:
         raise InvalidArgument("this buffer has been destroyed")
