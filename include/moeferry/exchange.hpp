@@ -47,7 +47,8 @@ struct Options {
   /// Anything but kAuto is a demand, and construction fails where it cannot be met: kMemory for every pair of
   /// ranks, the others between machines with peer memory inside each. kAuto takes MOEFERRY_TRANSPORT.
   Transport transport = Transport::kAuto;
-  /// Names this rank's machine. Empty takes MOEFERRY_NODE_ID, else it is detected.
+  /// Names this rank's machine. Empty takes MOEFERRY_NODE_ID, else it is detected. Ranks whose names differ
+  /// never share a node, even where NVLink joins their machines.
   std::string node;
 
   /// The longest wait for a peer. 0 takes MOEFERRY_TIMEOUT (seconds), else 30 minutes.

@@ -19,7 +19,7 @@ enum class Transport : std::int32_t {
 const char* name_of(Transport transport) noexcept;
 
 /// Which ranks share a *node*: a set of ranks that all map each other's memory. GPUs of one machine that
-/// cannot do so count as separate nodes.
+/// cannot do so count as separate nodes, and machines that NVLink joins can be one.
 ///
 /// A topology is a plain value: no function communicates or waits, and references last as long as the object.
 /// A rank or node that is out of range throws std::out_of_range.

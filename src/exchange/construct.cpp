@@ -12,6 +12,7 @@
 #include "group/nodes.hpp"
 #include "group/rendezvous.hpp"
 #include "memory/host_arena.hpp"
+#include "memory/probe.hpp"
 #include "net/transports.hpp"
 #include "system/os.hpp"
 
@@ -23,6 +24,8 @@
 
 namespace moeferry {
 namespace {
+
+constexpr const char* kDomainSplits = "machines that NVLink joins stay separate nodes, and use the network";
 
 void require_equal(std::string_view field, const std::vector<std::string>& values) {
   if (std::ranges::count(values, values.front()) != std::ssize(values)) throw disagreement(field, values);
@@ -79,24 +82,36 @@ void compare_placements(Mesh& mesh, const std::vector<int>& placement) {
   }
 }
 
-Topology find_topology(Mesh& mesh, const Options& options, bool has_network) {
+Site survey(Mesh& mesh, const Options& options, const Origin& origin) {
   Site site{.machines = mesh.machines(), .device = options.device.kind};
+  std::shared_ptr<AddressSpace> probed;
   if (options.device.kind == DeviceKind::kCpu) {
-    const std::vector<char> networked = mesh.all_gather<char>(has_network ? 1 : 0);
+    const std::vector<char> networked = mesh.all_gather<char>(origin.network || origin.network_maker ? 1 : 0);
     for (int rank = 0; rank < mesh.size(); ++rank) {
       if (networked[rank] == 0) site.without_network.push_back(rank);
     }
+    if (origin.stand_in.host_space) probed = origin.stand_in.host_space(mesh.size(), kProbeBytes);
   } else {
 #if MOEFERRY_WITH_CUDA
-    site.reach = probe_gpus(mesh, options.device.index);
+    probed = make_cuda_probe_space(mesh, options.device.index);
 #else
     throw InvalidArgument(text("device is ", options.device, ", but moeferry was built without CUDA"));
 #endif
   }
+  // The other transports are demands for what joins machines.
+  const bool across_machines =
+      options.transport == Transport::kAuto || options.transport == Transport::kMemory;
+  if (probed) probe_peers(mesh, *probed, across_machines, options.node, site);
+  return site;
+}
+
+Topology find_topology(const Site& site, const Options& options, int rank) {
   Topology topology = choose_topology(site, options.transport, options.maskable);
   // Said now, since NCCL often fails between such GPUs too, with an error that names no cause.
-  if (const std::string reason = why_machine_splits(site, topology, mesh.rank()); !reason.empty())
+  if (const std::string reason = why_machine_splits(site, topology, rank); !reason.empty())
     log_failure("rows between the GPUs of one machine go through NCCL, not NVLink or peer memory", reason);
+  if (const std::string reason = rank == 0 ? why_domain_splits(site, topology) : ""; !reason.empty())
+    log_failure(kDomainSplits, reason);
   return topology;
 }
 
@@ -105,7 +120,7 @@ Arenas map_arenas(Mesh& mesh, const Exchange::State& state, std::int64_t bytes) 
   const Device device = state.options.device;
   if (device.kind == DeviceKind::kCuda) return map_cuda_arenas(mesh, state.topology, device.index, bytes);
 #endif
-  return map_host_arenas(mesh, state.topology, bytes);
+  return map_host_arenas(mesh, state.topology, bytes, state.lifecycle->origin().stand_in.host_space);
 }
 
 /// Returns its size. A pool that nobody asked for must not be what makes construction fail.
@@ -169,6 +184,46 @@ Topology with_networks(const Topology& topology, const Joined& joined) {
   return Topology(labels, joined.network, joined.host_wait_network, joined.why_not_gin);
 }
 
+/// Collective. Maps the memory and joins the nodes that the state's topology has.
+std::shared_ptr<Backend> assemble(Mesh& mesh, Exchange::State& state, const Origin& origin) {
+  const Options& options = state.options;
+  mesh.together([&] {
+    state.layout = layout_for(options, state.topology);
+    state.algorithm = make_algorithm(state.topology);
+    state.links = Links(state.topology, state.rank);
+    state.chunks = chunks_for(options, state.topology, state.layout);
+  });
+
+  const std::function<void()> poll = [weak = std::weak_ptr(state.lifecycle)] {
+    if (const std::shared_ptr<Lifecycle> lifecycle = weak.lock()) lifecycle->poll();
+  };
+  std::shared_ptr<Backend> backend;
+  std::int64_t pool_bytes = 0;
+  const BackendMaker make_backend = [&] {
+    std::shared_ptr<Backend> made = map_backend(mesh, state, poll);
+    pool_bytes = map_pool(mesh, state, *made->pool);
+    return made;
+  };
+  if (state.topology.nodes() == 1) {
+    backend = make_backend();
+  } else {
+    Joined joined = join_nodes({.mesh = mesh,
+                                .topology = state.topology,
+                                .links = state.links,
+                                .device = options.device,
+                                .layout = state.layout,
+                                .chunks = state.chunks,
+                                .network = renumbered(origin.network, state.original_ranks),
+                                .network_maker = origin.network_maker,
+                                .poll = poll},
+                               options.transport, make_backend);
+    backend = std::move(joined.backend);
+    state.topology = with_networks(state.topology, joined);
+  }
+  state.options.pool_bytes = pool_bytes;
+  return backend;
+}
+
 }  // namespace
 
 WaitLimits limits_for(const Origin& origin) {
@@ -200,43 +255,24 @@ std::shared_ptr<Exchange::State> construct(std::unique_ptr<Mesh> mesh, const Ori
   });
   compare_scalars(*mesh, options);
   compare_placements(*mesh, options.placement);
-  state->topology = find_topology(*mesh, options, origin.network || origin.network_maker);
-  mesh->together([&] {
-    state->layout = layout_for(options, state->topology);
-    state->algorithm = make_algorithm(state->topology);
-    state->links = Links(state->topology, state->rank);
-    state->chunks = chunks_for(options, state->topology, state->layout);
-  });
-
-  const std::function<void()> poll = [weak = std::weak_ptr(state->lifecycle)] {
-    if (const std::shared_ptr<Lifecycle> lifecycle = weak.lock()) lifecycle->poll();
-  };
+  Site site = survey(*mesh, options, origin);
+  state->topology = find_topology(site, options, state->rank);
   std::shared_ptr<Backend> backend;
-  std::int64_t pool_bytes = 0;
-  const BackendMaker make_backend = [&] {
-    std::shared_ptr<Backend> made = map_backend(*mesh, *state, poll);
-    pool_bytes = map_pool(*mesh, *state, *made->pool);
-    return made;
-  };
-  std::optional<Watchdog> watchdog;
-  if (state->topology.nodes() == 1) {
-    backend = make_backend();
-  } else {
-    Joined joined = join_nodes({.mesh = *mesh,
-                                .topology = state->topology,
-                                .links = state->links,
-                                .device = options.device,
-                                .layout = state->layout,
-                                .chunks = state->chunks,
-                                .network = renumbered(origin.network, state->original_ranks),
-                                .network_maker = origin.network_maker,
-                                .poll = poll},
-                               options.transport, make_backend);
-    backend = std::move(joined.backend);
-    state->topology = with_networks(state->topology, joined);
-    watchdog.emplace(state->topology, state->rank, options.timeout, options.replay_timeout);
+  try {
+    backend = assemble(*mesh, *state, origin);
+  } catch (const Error& error) {
+    // The fabric has room for the probe's page, but perhaps not for the arenas.
+    if (mesh->fault() || !joins_machines(site, state->topology)) throw;
+    site.fabric.clear();
+    site.domains.clear();
+    if (error_of([&] { state->topology = find_topology(site, options, state->rank); })) throw;
+    if (state->rank == 0) log_failure(kDomainSplits, error.what());
+    backend = assemble(*mesh, *state, origin);
   }
-  state->options.pool_bytes = pool_bytes;
+
+  std::optional<Watchdog> watchdog;
+  if (state->spans_nodes())
+    watchdog.emplace(state->topology, state->rank, options.timeout, options.replay_timeout);
   state->lifecycle->start(std::move(mesh), std::move(backend), std::move(watchdog));
   // Group::abort() may have come after the last wait, and before the exchange was on the roster.
   if (origin.group_aborted()) {
@@ -252,10 +288,11 @@ void refuse_construction(const Group& group, const Error& refusal) {
 }
 
 Exchange::Exchange(const Group& group, const Options& options) {
-  const Origin origin{options, group.state().roster, group.state().network, group.state().network_maker};
+  const Origin origin{options, group.state().roster, group.state().network, group.state().network_maker,
+                      group.state().stand_in};
   std::vector<int> ranks(group.size());
   std::iota(ranks.begin(), ranks.end(), 0);
-  state_ = construct(connect_mesh(group, limits_for(origin), options.node), origin, std::move(ranks));
+  state_ = construct(connect_mesh(group, limits_for(origin), origin.machine()), origin, std::move(ranks));
 }
 
 Exchange::Exchange(std::shared_ptr<State> state) : state_(std::move(state)) {}

@@ -41,7 +41,7 @@ class Succession {
     std::optional<Error> failure;
     bool retried = false;
     while (true) {
-      Endpoint endpoint(origin_.options.node);
+      Endpoint endpoint(origin_.machine());
       const Verdict verdict = election.vote(endpoint.card(), failure);
       const bool all_stayed = verdict.ranks == survivors;
       if (all_stayed && !verdict.failure) return std::exchange(built_, nullptr);

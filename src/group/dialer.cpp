@@ -34,7 +34,7 @@ std::vector<IpAddress> addresses_to_try(const Card& mine, const Card& theirs) {
 }  // namespace
 
 Dialer::Dialer(const Card& mine, const Card& theirs)
-    : mine_(mine), theirs_(theirs), local_(same_node(mine, theirs)) {
+    : mine_(mine), theirs_(theirs), local_(same_machine(mine, theirs)) {
   if (!local_) addresses_ = addresses_to_try(mine, theirs);
 }
 

@@ -80,7 +80,7 @@ void set_field(char (&field)[kSize], std::string_view value) {
 
 }  // namespace
 
-bool same_node(const Card& a, const Card& b) {
+bool same_machine(const Card& a, const Card& b) {
   return a.machine == b.machine && std::memcmp(a.node, b.node, sizeof(a.node)) == 0;
 }
 

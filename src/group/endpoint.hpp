@@ -37,7 +37,7 @@ struct Card {
 static_assert(sizeof(Card) == 512);
 
 /// Whether two ranks can talk over Unix sockets, and so hand each other descriptors. All others use TCP.
-bool same_node(const Card& a, const Card& b);
+bool same_machine(const Card& a, const Card& b);
 
 /// Where a rank is dialed during construction: a socket without a file, on which only processes of this user
 /// are accepted, and a TCP port, which answers with the endpoint's name.

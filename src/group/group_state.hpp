@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include "group/stand_in.hpp"
 #include "moeferry/group.hpp"
 
 namespace moeferry {
@@ -31,6 +32,7 @@ struct Group::State {
   /// At most one of `network` and `network_maker` is set.
   Network network;
   NetworkMaker network_maker;
+  StandIn stand_in;
 
   std::shared_ptr<Roster> roster = std::make_shared<Roster>();
 };

@@ -80,14 +80,14 @@ std::vector<std::string> Mesh::all_gather_bytes(const std::string& mine) {
   return all;
 }
 
-std::vector<UniqueFd> Mesh::share(int fd, const std::vector<int>& circle) {
-  std::vector<UniqueFd> all;
-  for (Message& message : take_step({}, fd, circle)) all.push_back(std::move(message.fd));
+std::vector<Message> Mesh::share(const std::string& body, int fd, const std::vector<int>& circle) {
+  std::vector<Message> all = take_step(body, fd, circle);
   together([&] {
-    all[rank_] = UniqueFd([fd] { return fcntl(fd, F_DUPFD_CLOEXEC, 0); });
-    if (!all[rank_]) throw_errno("duplicate a descriptor");
+    if (circle.empty()) return;
+    all[rank_].fd = UniqueFd([fd] { return fcntl(fd, F_DUPFD_CLOEXEC, 0); });
+    if (!all[rank_].fd) throw_errno("duplicate a descriptor");
     for (const int rank : circle) {
-      if (all[rank]) continue;
+      if (all[rank].fd) continue;
       throw SystemError(text("the descriptor of rank ", rank, " did not arrive (is ulimit -n too low?)"));
     }
   });

@@ -72,9 +72,9 @@ class Mesh {
   }
   /// Every rank's `mine`, in rank order. Sizes may differ, up to Link::kMaxBodyBytes.
   std::vector<std::string> all_gather_bytes(const std::string& mine);
-  /// Exchanges descriptors within `circle`, and returns them indexed by rank. `circle` holds ranks of one
-  /// machine, this one among them, and each of them passes the same list.
-  std::vector<UniqueFd> share(int fd, const std::vector<int>& circle);
+  /// Returns every rank's `body`, and the descriptors of `circle`. That is empty, or holds ranks of one
+  /// machine, this one among them, each of which passes the same list.
+  std::vector<Message> share(const std::string& body, int fd, const std::vector<int>& circle);
   /// As share(), but for objects. Only for ranks that have a hub().
   std::vector<std::shared_ptr<void>> share_object(const std::shared_ptr<void>& mine,
                                                   const std::vector<int>& circle);

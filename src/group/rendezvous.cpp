@@ -50,7 +50,8 @@ void check_cards(int rank, const Card& mine, const std::vector<Card>& cards) {
 std::vector<int> machines_of(const std::vector<Card>& cards) {
   std::vector<int> machines;
   for (const Card& card : cards) {
-    const auto first = std::ranges::find_if(cards, [&](const Card& other) { return same_node(card, other); });
+    const auto first =
+        std::ranges::find_if(cards, [&](const Card& other) { return same_machine(card, other); });
     machines.push_back(static_cast<int>(first - cards.begin()));
   }
   return machines;
@@ -112,7 +113,7 @@ class Connector {
       const bool lower = peer < mesh_.rank();
       std::optional<Link>& link = dialed_[peer];
       const Card& mine = cards_[mesh_.rank()];
-      if (!link && (lower || (same_node(mine, cards_[peer]) ? local_turn_ : remote_turn_).passed())) {
+      if (!link && (lower || (same_machine(mine, cards_[peer]) ? local_turn_ : remote_turn_).passed())) {
         if (!dialers_[peer]) dialers_[peer].emplace(mine, cards_[peer]);
         link = dialers_[peer]->advance();
         if (link && lower) send_hello(*link, peer);

@@ -28,8 +28,13 @@ struct Origin {
   /// The group's network, which numbers peers as the original group does.
   Network network = {};
   NetworkMaker network_maker = {};
+  StandIn stand_in = {};
   std::uint64_t earlier_aborts = roster->aborts;
 
+  /// The name that an Endpoint gets.
+  const std::string& machine() const noexcept {
+    return stand_in.machine.empty() ? options.node : stand_in.machine;
+  }
   bool group_aborted() const noexcept { return roster->aborts != earlier_aborts; }
 };
 

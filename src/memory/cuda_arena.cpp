@@ -39,8 +39,10 @@ Arenas map_cuda_arenas(Mesh& mesh, const Topology& topology, int device, std::in
   const std::vector<int>& node = topology.ranks_of(topology.node_of(mesh.rank()));
   std::shared_ptr<Region> region;
   mesh.together([&] {
-    region = std::make_shared<Region>(make_cuda_space(device, mesh.size(), stride, topology.nodes() > 1),
-                                      mesh.rank(), node);
+    region =
+        std::make_shared<Region>(make_cuda_space(device, mesh.size(), stride,
+                                                 topology.nodes() > 1 ? SpaceUse::kNetwork : SpaceUse::kNode),
+                                 mesh.rank(), node);
   });
   region->share(mesh);
 

@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 
 #include "core/text.hpp"
+#include "system/wire.hpp"
 
 namespace moeferry {
 namespace {
@@ -40,11 +42,15 @@ std::size_t granule_of(int device) {
   return granule;
 }
 
-Allocation::Allocation(int device, std::size_t bytes, bool for_network) {
+Allocation::Allocation(int device, std::size_t bytes, Sharing sharing, bool for_network)
+    : by_fabric_(sharing == Sharing::kByFabric) {
   CUmemAllocationProp properties = shareable_on(device);
+  if (by_fabric_) properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_FABRIC;
   properties.allocFlags.gpuDirectRDMACapable = for_network && has_gpudirect_rdma(device) ? 1 : 0;
   driver_.check(driver_.create(&handle_, bytes, &properties, 0),
-                text("allocate ", bytes, " bytes that peers can map").c_str());
+                text("allocate ", bytes, " bytes that ",
+                     by_fabric_ ? "other machines can map, which takes an IMEX channel" : "peers can map")
+                    .c_str());
 }
 
 Allocation::Allocation(int device, std::size_t bytes, Where where) : is_private_(true) {
@@ -61,19 +67,32 @@ Allocation::Allocation(int device, std::size_t bytes, Where where) : is_private_
   driver_.check(driver_.create(&handle_, bytes, &properties, 0), text("allocate ", bytes, " bytes").c_str());
 }
 
-Allocation::Allocation(const UniqueFd& exported) {
-  void* fd = reinterpret_cast<void*>(static_cast<std::uintptr_t>(exported.get()));
+Allocation::Allocation(const MemoryHandle& exported) : by_fabric_(!exported.descriptor) {
+  if (by_fabric_) {
+    std::optional<CUmemFabricHandle> fabric = from_bytes<CUmemFabricHandle>(exported.fabric);
+    if (!fabric) throw SystemError("a peer's fabric handle has the wrong size");
+    driver_.check(driver_.import_handle(&handle_, &*fabric, CU_MEM_HANDLE_TYPE_FABRIC),
+                  "import a peer's fabric handle, which takes the same IMEX channel on both machines");
+    return;
+  }
+  void* fd = reinterpret_cast<void*>(static_cast<std::uintptr_t>(exported.descriptor.get()));
   driver_.check(driver_.import_handle(&handle_, fd, kHandleType),
                 "import a peer's memory, whose GPU must be visible to this process");
 }
 
 Allocation::~Allocation() { driver_.release(handle_); }
 
-UniqueFd Allocation::exported() const {
+MemoryHandle Allocation::exported() const {
+  if (by_fabric_) {
+    CUmemFabricHandle fabric{};
+    driver_.check(driver_.export_handle(&fabric, handle_, CU_MEM_HANDLE_TYPE_FABRIC, 0),
+                  "export a fabric handle, which takes an IMEX channel");
+    return {.fabric = bytes_of(fabric)};
+  }
   int fd = -1;
   driver_.check(driver_.export_handle(&fd, handle_, kHandleType, 0), "export memory to the peers");
   fcntl(fd, F_SETFD, FD_CLOEXEC);
-  return UniqueFd(fd);
+  return {.descriptor = UniqueFd(fd)};
 }
 
 Mappings::Mappings(int device, std::size_t stride, int ranks)

@@ -8,7 +8,6 @@
 #include "memory/address_space.hpp"
 #include "memory/cuda_driver.hpp"
 #include "memory/cuda_scopes.hpp"
-#include "system/unique_fd.hpp"
 
 namespace moeferry {
 
@@ -34,15 +33,15 @@ class Allocation final : public Physical {
   enum class Where { kDevice, kHost };
 
   /// Memory that peers can import. `for_network` lets a network card reach it, if the device can.
-  Allocation(int device, std::size_t bytes, bool for_network);
+  Allocation(int device, std::size_t bytes, Sharing sharing, bool for_network);
   /// Private memory, on `device` or on the host next to it.
   Allocation(int device, std::size_t bytes, Where where);
-  explicit Allocation(const UniqueFd& exported);
+  explicit Allocation(const MemoryHandle& exported);
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
   ~Allocation() override;
 
-  UniqueFd exported() const;
+  MemoryHandle exported() const;
   CUmemGenericAllocationHandle handle() const noexcept { return handle_; }
   bool is_private() const noexcept { return is_private_; }
   bool takes_device_memory() const noexcept override { return numa_node_ < 0; }
@@ -52,6 +51,7 @@ class Allocation final : public Physical {
  private:
   const CudaDriver& driver_ = CudaDriver::get();
   CUmemGenericAllocationHandle handle_ = 0;
+  bool by_fabric_ = false;
   bool is_private_ = false;
   int numa_node_ = -1;
 };

@@ -1,14 +1,13 @@
 #pragma once
 
-#include <vector>
+#include <memory>
 
 #include "group/mesh.hpp"
-#include "group/nodes.hpp"
+#include "memory/address_space.hpp"
 
 namespace moeferry {
 
-/// Collective. Checks each rank's GPU, and finds out whose memory it can use by mapping and reading a page of
-/// every rank of its machine. Device numbers and attributes cannot tell: each process sees GPUs of its own.
-std::vector<Reach> probe_gpus(Mesh& mesh, int device);
+/// Collective. Checks each rank's GPU, and returns a space for probe_peers().
+std::shared_ptr<AddressSpace> make_cuda_probe_space(Mesh& mesh, int device);
 
 }  // namespace moeferry

@@ -2,7 +2,9 @@
 
 #include <utility>
 
+#include "memory/cuda_domain.hpp"
 #include "memory/cuda_mapping.hpp"
+#include "memory/cuda_probe_kernel.hpp"
 #include "memory/cuda_scopes.hpp"
 
 namespace moeferry {
@@ -24,15 +26,19 @@ class CudaSpace final : public AddressSpace {
   std::int64_t granule() const noexcept override { return granule_; }
   std::byte* place_of(int rank) const noexcept override { return mappings_.place_of(rank); }
 
-  std::shared_ptr<Physical> allocate_shared() override { return make(device_, bytes_, for_network_); }
+  std::string fabric_domain() override { return nvlink_domain_of(device_); }
 
-  UniqueFd export_descriptor(const Physical& memory) override {
+  std::shared_ptr<Physical> allocate_shared(Sharing sharing) override {
+    return make(device_, bytes_, sharing, for_network_);
+  }
+
+  MemoryHandle export_handle(const Physical& memory) override {
     const InContext in_context(device_);
     return allocation_of(memory).exported();
   }
 
-  std::shared_ptr<Physical> import_descriptor(UniqueFd descriptor, int /*owner*/) override {
-    return make(descriptor);
+  std::shared_ptr<Physical> import_handle(MemoryHandle handle, int /*owner*/) override {
+    return make(handle);
   }
 
   std::shared_ptr<Physical> allocate_private(std::int64_t bytes) override {
@@ -79,6 +85,20 @@ class CudaSpace final : public AddressSpace {
   void reserve_scratch() override {
     if (!scratch_)
       scratch_ = first_that_works(granule_, Allocation::Where::kDevice, Allocation::Where::kHost);
+  }
+
+  void copy(void* to, const void* from, std::size_t bytes) override {
+    const InContext in_context(device_);
+    const SideStream stream;
+    check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream.get()), "copy a word");
+    stream.wait("copy a word");
+  }
+
+  void store_as_worker(std::uint64_t* word, std::uint64_t value) override {
+    const InContext in_context(device_);
+    const SideStream stream;
+    check_cuda(queue_flag_store(word, value, stream.get()), "store to a peer");
+    stream.wait("store to a peer");
   }
 
   void await_users() override {
@@ -130,10 +150,10 @@ void unmap_when_idle(const CudaSpace* space) {
 
 }  // namespace
 
-std::shared_ptr<AddressSpace> make_cuda_space(int device, int ranks, std::int64_t place_bytes,
-                                              bool for_network) {
+std::shared_ptr<AddressSpace> make_cuda_space(int device, int ranks, std::int64_t place_bytes, SpaceUse use) {
   const InContext in_context(device);
-  return owned_on(device, new CudaSpace(device, ranks, place_bytes, for_network), unmap_when_idle);
+  auto* space = new CudaSpace(device, ranks, place_bytes, use == SpaceUse::kNetwork);
+  return use == SpaceUse::kProbe ? owned_on(device, space) : owned_on(device, space, unmap_when_idle);
 }
 
 }  // namespace moeferry

@@ -9,12 +9,13 @@
 
 namespace moeferry {
 
-Arenas map_host_arenas(Mesh& mesh, const Topology& topology, std::int64_t bytes) {
+Arenas map_host_arenas(Mesh& mesh, const Topology& topology, std::int64_t bytes, const SpaceMaker& stand_in) {
   const std::vector<int>& node = topology.ranks_of(topology.node_of(mesh.rank()));
   // Threads use the owner's mapping of each arena. That saves page tables, and lets ThreadSanitizer see races
   // between ranks.
-  const auto region = std::make_shared<Region>(make_host_space(mesh.size(), bytes), mesh.rank(),
-                                               mesh.hub() ? std::vector{mesh.rank()} : node);
+  const auto region =
+      std::make_shared<Region>(stand_in ? stand_in(mesh.size(), bytes) : make_host_space(mesh.size(), bytes),
+                               mesh.rank(), mesh.hub() ? std::vector{mesh.rank()} : node);
   region->share(mesh);
   using Regions = std::vector<std::shared_ptr<void>>;
   const auto regions =

@@ -4,7 +4,9 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include <atomic>
 #include <cerrno>
+#include <cstring>
 #include <utility>
 #include <vector>
 
@@ -71,16 +73,19 @@ class HostSpace final : public AddressSpace {
   std::int64_t granule() const noexcept override { return 2 << 20; }
   std::byte* place_of(int rank) const noexcept override { return places_[rank].data(); }
 
-  std::shared_ptr<Physical> allocate_shared() override { return create_file(bytes_); }
+  std::string fabric_domain() override { throw SystemError("the host's memory has no fabric handles"); }
+
+  std::shared_ptr<Physical> allocate_shared(Sharing /*sharing*/) override { return create_file(bytes_); }
   std::shared_ptr<Physical> allocate_private(std::int64_t bytes) override { return create_file(bytes); }
 
-  UniqueFd export_descriptor(const Physical& memory) override {
-    UniqueFd copy([&] { return fcntl(descriptor_of(memory), F_DUPFD_CLOEXEC, 0); });
-    if (!copy) throw_errno("duplicate a descriptor");
-    return copy;
+  MemoryHandle export_handle(const Physical& memory) override {
+    UniqueFd duplicate([&] { return fcntl(descriptor_of(memory), F_DUPFD_CLOEXEC, 0); });
+    if (!duplicate) throw_errno("duplicate a descriptor");
+    return {.descriptor = std::move(duplicate)};
   }
 
-  std::shared_ptr<Physical> import_descriptor(UniqueFd descriptor, int owner) override {
+  std::shared_ptr<Physical> import_handle(MemoryHandle handle, int owner) override {
+    UniqueFd descriptor = std::move(handle.descriptor);
     const int seals = fcntl(descriptor.get(), F_GET_SEALS);
     if (seals < 0 || (seals & kSeals) != kSeals) {
       throw SystemError(text("the arena of rank ", owner, " is not sealed shared memory"));
@@ -118,6 +123,12 @@ class HostSpace final : public AddressSpace {
   }
 
   void unmap(int rank) override { replace(rank, {0, bytes_}, PROT_NONE, kAnonymous); }
+
+  void copy(void* to, const void* from, std::size_t bytes) override { std::memcpy(to, from, bytes); }
+
+  void store_as_worker(std::uint64_t* word, std::uint64_t value) override {
+    std::atomic_ref(*word).store(value, std::memory_order_release);
+  }
 
  private:
   void replace(int rank, ByteRange range, int access, int kind, int fd = -1) const {

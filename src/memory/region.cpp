@@ -22,29 +22,38 @@ std::vector<ByteRange> joined(std::vector<ByteRange> ranges) {
 
 }  // namespace
 
+std::vector<MemoryHandle> share_handles(Mesh& mesh, const MemoryHandle& mine,
+                                        const std::vector<int>& circle) {
+  std::vector<Message> shared =
+      mesh.share(mine.fabric, mine.descriptor.get(), mine.descriptor ? circle : std::vector<int>());
+  std::vector<MemoryHandle> handles(mesh.size());
+  for (const int rank : circle) handles[rank] = {std::move(shared[rank].fd), std::move(shared[rank].body)};
+  return handles;
+}
+
 Region::Region(std::shared_ptr<AddressSpace> space, int rank, std::vector<int> circle)
     : space_(std::move(space)), rank_(rank), circle_(std::move(circle)) {}
 
 void Region::share(Mesh& mesh) {
+  const bool by_fabric =
+      std::ranges::any_of(circle_, [&](int rank) { return mesh.machines()[rank] != mesh.machines()[rank_]; });
   const ByteRange whole{0, space_->place_bytes()};
   Piece own{whole, nullptr};
-  UniqueFd descriptor;
+  MemoryHandle handle;
   mesh.together([&] {
-    own.memory = space_->allocate_shared();
+    own.memory = space_->allocate_shared(by_fabric ? Sharing::kByFabric : Sharing::kByDescriptor);
     space_->fill(own, rank_, kept_);
-    descriptor = space_->export_descriptor(*own.memory);
+    handle = space_->export_handle(*own.memory);
   });
-  std::vector<UniqueFd> descriptors = mesh.share(descriptor.get(), circle_);
+  // A fabric handle may last only as long as the reference from which it was made.
+  if (by_fabric) exported_ = own.memory;
+  std::vector<MemoryHandle> handles = share_handles(mesh, handle, circle_);
   mesh.together([&] {
     for (const int rank : circle_) {
       const Piece piece =
-          rank == rank_ ? own : Piece{whole, space_->import_descriptor(std::move(descriptors[rank]), rank)};
+          rank == rank_ ? own : Piece{whole, space_->import_handle(std::move(handles[rank]), rank)};
       space_->map(rank, {&piece, 1});
     }
-    // A peer that goes on from this step may count on the memory being free once it is unmapped.
-    descriptors.clear();
-    descriptor = {};
-    own.memory.reset();
   });
 }
 
@@ -72,6 +81,7 @@ std::int64_t Region::withdraw() {
     if (rank != rank_) space_->unmap(rank);
   }
   space_->map(rank_, aside_);
+  exported_.reset();
   std::int64_t freed = space_->place_bytes();
   for (const Piece& piece : aside_) freed -= piece.memory->takes_device_memory() ? piece.range.size() : 0;
   return freed;

@@ -8,11 +8,16 @@
 
 namespace moeferry {
 
+/// Collective. Returns the handles of `circle`, indexed by rank. If `mine` is a descriptor, `circle` is as in
+/// Mesh::share(). A rank may pass an empty handle only where its circle passes no descriptors.
+std::vector<MemoryHandle> share_handles(Mesh& mesh, const MemoryHandle& mine, const std::vector<int>& circle);
+
 /// The arenas, or the pools, of some ranks that map each other's. It is *shared* while they do. It is
 /// *withdrawn* while this rank maps no peer, and its own place holds only the ranges that were set aside.
 class Region {
  public:
-  /// `circle` holds the ranks, this one among them. Each of them passes the same list.
+  /// `circle` holds the ranks, this one among them. Each of them passes the same list. If they are on
+  /// several machines, they share by fabric.
   Region(std::shared_ptr<AddressSpace> space, int rank, std::vector<int> circle);
 
   AddressSpace& space() const noexcept { return *space_; }
@@ -31,8 +36,9 @@ class Region {
   std::shared_ptr<AddressSpace> space_;
   int rank_;
   std::vector<int> circle_;
-  std::vector<ByteRange> kept_;  ///< Ascending and disjoint.
-  std::vector<Piece> aside_;     ///< The granules that `kept_` touches.
+  std::shared_ptr<Physical> exported_;  ///< By fabric handle, while it is shared.
+  std::vector<ByteRange> kept_;         ///< Ascending and disjoint.
+  std::vector<Piece> aside_;            ///< The granules that `kept_` touches.
 };
 
 }  // namespace moeferry

@@ -160,7 +160,7 @@ TEST(Construction, ChecksTheArenaThatAPeerHandsOver) {
     const auto hand_over_unsealed = [&] {
       const UniqueFd unsealed(memfd_create("unsealed", 0));
       mesh->together([&] { ASSERT_EQ(ftruncate(unsealed.get(), 4096), 0); });
-      mesh->share(unsealed.get(), {0, 1});
+      mesh->share({}, unsealed.get(), {0, 1});
       mesh->together([] {});
     };
     EXPECT_TRUE(fails(
