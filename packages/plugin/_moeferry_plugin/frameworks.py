@@ -3,6 +3,7 @@
 import sys
 
 from _moeferry_plugin import install, is_chosen, refuse_another_deep_ep
+from _moeferry_plugin.sglang_sleep import register_hooks
 
 
 def choose() -> None:
@@ -16,6 +17,7 @@ def choose() -> None:
         return
     refuse_another_deep_ep()
     install()
+    register_hooks()
     if "ray.actor" in sys.modules:  # Ray may have been imported before the choice was made.
         from _moeferry_plugin.ray_actors import pass_the_choice_on
 
