@@ -42,7 +42,7 @@ Json topology_json(const Setting& setting) {
   if (topology.nodes() == 0) return out;
   for (int node = 0; node < topology.nodes(); ++node) {
     Json& entry = out["nodes"].emplace_back();
-    entry["name"] = setting.node_names[topology.ranks_of(node).front()];
+    entry["name"] = setting.machines_of(node);
     entry["ranks"] = topology.ranks_of(node);
   }
   out["inside_nodes"] = name_of(Transport::kMemory);

@@ -97,7 +97,7 @@ std::string render_topology(const Setting& setting) {
   std::string out;
   for (int node = 0; node < topology.nodes(); ++node) {
     const std::vector<int>& ranks = topology.ranks_of(node);
-    out += fmt::format("node {} ({}): rank{} {}\n", node, setting.node_names[ranks.front()],
+    out += fmt::format("node {} ({}): rank{} {}\n", node, setting.machines_of(node),
                        ranks.size() == 1 ? "" : "s", runs_of(ranks));
   }
   if (topology.nodes() == 0) return out;

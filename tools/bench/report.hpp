@@ -24,6 +24,18 @@ struct Setting {
   std::vector<std::string> node_names;
   /// Has no ranks if no exchange could be made.
   Topology topology;
+
+  /// The name of a node's machine, or of all its machines where NVLink joins several.
+  std::string machines_of(int node) const {
+    std::vector<std::string> names;
+    std::string list;
+    for (const int rank : topology.ranks_of(node)) {
+      if (std::ranges::count(names, node_names[rank]) != 0) continue;
+      list += (names.empty() ? "" : ", ") + node_names[rank];
+      names.push_back(node_names[rank]);
+    }
+    return list;
+  }
 };
 
 /// What makes two measurements comparable.
