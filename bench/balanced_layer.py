@@ -3,7 +3,8 @@
     torchrun --standalone --nproc-per-node 8 bench/balanced_layer.py [--device cpu]
 
 Each rank needs processors of its own, or the light ranks' go to the busy one and hide the skew. For 8 ranks
-on one GPU, start MPS and set CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=12. On the CPU, give each rank a core.
+on one GPU, start MPS, and set CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=13 and MOEFERRY_LOCAL_SMS=14. Then 2 of a
+rank's 16 SMs face the link, as in the benchmark's scale model. On the CPU, give each rank a core.
 """
 
 import argparse
@@ -25,20 +26,21 @@ def parse() -> argparse.Namespace:
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
     parser.add_argument("--skew", type=float, default=2.0, help="rank 0's load over the mean; default: 2")
+    parser.add_argument("--hot", type=int, help="how many of rank 0's experts take that load; default: all")
     parser.add_argument("--no-host-wait", action="store_true")
     parser.add_argument("--keep-copies", action="store_true")
     return parser.parse_args()
 
 
 def route(args: argparse.Namespace, ep: moeferry.Exchange, skew: float) -> Tensor:
-    """Rank 0's experts are equally hot, so that no single copy mends the skew."""
+    """By default rank 0's experts are equally hot, which takes the most copies to mend."""
     noise, ours = torch.rand(args.tokens, args.experts).logit(), len(ep.experts_of(0))
-    is_ours, low, high = torch.arange(args.experts) < ours, 0.0, 20.0
+    is_hot, low, high = torch.arange(args.experts) < (args.hot or ours), 0.0, 20.0
     for _ in range(20 if skew > 1 else 0):
         bias = (low + high) / 2
-        share = ((noise + bias * is_ours).topk(args.top_k).indices < ours).float().mean()
+        share = ((noise + bias * is_hot).topk(args.top_k).indices < ours).float().mean()
         low, high = (bias, high) if share * ep.size < skew else (low, bias)
-    return (noise + low * is_ours).topk(args.top_k).indices.to(ep.device)
+    return (noise + low * is_hot).topk(args.top_k).indices.to(ep.device)
 
 
 def seconds_of_a_step(layer: moeferry.ExpertParallel, x: Tensor, ids: Tensor, weights: Tensor) -> float:

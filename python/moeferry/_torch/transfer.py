@@ -110,7 +110,11 @@ class Copies(NamedTuple):
 
     def lent_of(self, stack: Tensor) -> Tensor:
         """A copy of the entries that ``lent`` names. Local."""
-        return _as_integers(stack).index_select(0, self.lent).view(stack.dtype)
+        if not _is_made_of_words(stack):
+            return _as_integers(stack).index_select(0, self.lent).view(stack.dtype)
+        # PyTorch indexes element by element, so wider ones are faster.
+        words = stack.flatten(1).view(torch.int64).index_select(0, self.lent)
+        return words.view(stack.dtype).view(len(self.lent), *stack.shape[1:])
 
     def send(self, lent: Tensor, out: Tensor) -> None:
         """Fills those of this rank's slots in ``out`` that want an expert, from all ranks' ``lent_of``."""
@@ -161,6 +165,12 @@ class Copies(NamedTuple):
             "slab", exchange.size * self.slots_of_a_rank, 1, self.most_lent * pieces, pieces, waits
         )
         return _deliver(exchange, rows, ids, out, sizing, self.num_sms)
+
+
+def _is_made_of_words(stack: Tensor) -> bool:
+    if torch.compiler.is_compiling() or stack.dim() < 2 or stack.numel() == 0 or not stack.is_contiguous():
+        return False
+    return (stack[0].nbytes | stack.storage_offset() * stack.itemsize) % 8 == 0
 
 
 def _as_integers(stack: Tensor) -> Tensor:
