@@ -19,7 +19,7 @@ MAY_INCLUDE = {
     "group": "moeferry text core system",
     "protocol": "moeferry core",
     "memory": "moeferry text core system group",
-    "net": "moeferry text core system group memory protocol",
+    "net": "moeferry text core system group memory protocol cuda",
     "cpu": "moeferry text core system protocol",
     "cuda": "moeferry text core system protocol memory",
     "lifecycle": "moeferry text core system group protocol",

@@ -10,7 +10,8 @@ else()
 endif()
 
 # Only these see NCCL's headers.
-set(gin_sources net/gin_connection.cpp net/gin_transport.cpp net/gin_kernel.cu net/gin_launch.cpp)
+set(gin_sources net/gin_connection.cpp net/gin_transport.cpp net/gin_kernel.cu net/gin_launch.cpp
+  net/gin_trips.cpp net/trip_combine_kernel.cu net/trip_control_kernel.cu net/trip_dispatch_kernel.cu)
 list(TRANSFORM gin_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 list(REMOVE_ITEM sources ${gin_sources})
 if(moeferry_with_gin)
@@ -19,7 +20,7 @@ if(moeferry_with_gin)
   target_include_directories(moeferry_gin SYSTEM PRIVATE ${moeferry_nccl_headers})
   # The toolkit may hold another NCCL's headers, which nvcc would search first.
   list(TRANSFORM CUDAToolkit_INCLUDE_DIRS PREPEND -isystem= OUTPUT_VARIABLE toolkit_last)
-  target_compile_options(moeferry_gin PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${toolkit_last}>")
+  target_compile_options(moeferry_gin PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${toolkit_last};--fmad=false>")
   target_compile_definitions(moeferry_gin PRIVATE MOEFERRY_NCCL_VERSION_CODE=${moeferry_nccl_version_code})
   target_link_libraries(moeferry_gin PRIVATE CUDA::cudart_static)
   moeferry_warnings(moeferry_gin)

@@ -6,8 +6,8 @@ namespace moeferry {
 
 ArenaLayout::ArenaLayout(int ranks, const ArenaSizes& wanted) : sizes(wanted), ranks_(ranks) {
   constexpr std::int64_t kPartAlignment = 1024;
-  for (std::int64_t* size : {&sizes.record_share, &sizes.mailbox, &sizes.sums, &sizes.kept, &sizes.stage,
-                             &sizes.zero_copy_buffer}) {
+  for (std::int64_t* size : {&sizes.record_share, &sizes.mailbox, &sizes.trips, &sizes.sums, &sizes.kept,
+                             &sizes.stage, &sizes.zero_copy_buffer}) {
     *size = round_up(*size, kPartAlignment);
   }
 
@@ -23,6 +23,7 @@ ArenaLayout::ArenaLayout(int ranks, const ArenaSizes& wanted) : sizes(wanted), r
   counts_ = reserve(copies * 8 * (ranks + kMaxExperts));
   records_ = reserve(copies * sizes.record_share);
   mailboxes_ = reserve(2 * sizes.mailbox);
+  reserve(sizes.trips);
   reserve(sizes.sums);
   reserve(2 * sizes.kept);
   stage_ = reserve(sizes.stage);

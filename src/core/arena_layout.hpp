@@ -18,6 +18,7 @@ struct ArenaSizes {
   std::int64_t record_share = 0;      ///< Routing records from one rank, in one call or round.
   std::int64_t mailbox = 0;           ///< Rows that are pushed without asking first, in one call.
   std::int64_t kept = 0;              ///< The biases and weights of one split combine, until its finish.
+  std::int64_t trips = 0;             ///< The boxes of a TripLayout.
   std::int64_t sums = 0;              ///< The rows that are summed ahead of a small combine.
   std::int64_t stage = 0;             ///< Rows of one round of a larger owned call.
   std::int64_t zero_copy_buffer = 0;  ///< A slot has two: one for dispatch, one for combine.
@@ -62,6 +63,7 @@ class ArenaLayout {
   std::int64_t kept(int which) const { return stage_ - (2 - which) * sizes.kept; }
   /// No peer touches this either.
   std::int64_t sums() const { return kept(0) - sizes.sums; }
+  std::int64_t trips() const { return sums() - sizes.trips; }
   MOEFERRY_HD std::int64_t stage() const { return stage_; }
   MOEFERRY_HD std::int64_t zero_copy(int buffer) const {
     return zero_copy_ + sizes.zero_copy_buffer * buffer;

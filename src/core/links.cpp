@@ -31,6 +31,8 @@ Links::Links(const Topology& topology, int rank) {
   for (int node = 0; node < topology.nodes(); ++node) {
     if (node != home) carriers.push_back({topology.carrier(rank, node), node, box_of(topology, rank, node)});
   }
+  for (const NodeLink& link : carriers)
+    locations[link.peer].box_there = static_cast<std::int16_t>(link.peer_box);
 }
 
 int most_carried(const Topology& topology) {

@@ -13,11 +13,13 @@
 namespace moeferry {
 
 /// Where a rank is, as seen from one node.
-struct alignas(8) Location {
+struct alignas(4) Location {
   std::int16_t node;
   std::int16_t rail;     ///< Its index within its node.
   std::int16_t carrier;  ///< Its carrier in the node that looks.
   std::int16_t box;      ///< Its place among the sources of that carrier.
+  /// If it is the carrier of the rank that looks in another node: that rank's box there. Otherwise -1.
+  std::int16_t box_there = -1;
 };
 
 /// A rank of another node, and the boxes that each side keeps for the other. A source has a box for each
@@ -77,6 +79,46 @@ class ChunkLayout {
 
   std::int64_t first_ = 0;
   std::int64_t parity_bytes_ = 0;
+};
+
+/// Byte offsets of the boxes that trips use; see protocol/internode/trip.hpp. Calls take kSets sets of them
+/// in turn. A set has an outbox and an inbox for every box, each with room for a notify message and a chunk.
+class TripLayout {
+ public:
+  static constexpr int kSets = 5;
+
+  TripLayout() = default;
+  TripLayout(const ArenaLayout& arena, const ChunkLayout& chunks)
+      : first_(arena.trips()),
+        boxes_(chunks.boxes),
+        notify_room_(round_up(chunks.notify_bytes, kLine)),
+        box_bytes_(arena.sizes.trips / (2 * kSets * chunks.boxes) / kLine * kLine) {}
+
+  static constexpr std::int64_t bytes_for(int box_count, int notify_size, std::int64_t chunk_size) {
+    return 2 * kSets * box_count * (round_up(notify_size, kLine) + round_up(chunk_size, kLine));
+  }
+
+  std::int64_t chunk_bytes() const { return box_bytes_ - notify_room_; }
+
+  MOEFERRY_HD static int set_of(std::uint64_t epoch) { return static_cast<int>(epoch % kSets); }
+  MOEFERRY_HD std::int64_t notify_out(std::uint64_t epoch, int box) const {
+    return first_ + (2 * set_of(epoch) * boxes_ + box) * box_bytes_;
+  }
+  MOEFERRY_HD std::int64_t notify_in(std::uint64_t epoch, int box) const {
+    return notify_out(epoch, boxes_ + box);
+  }
+  MOEFERRY_HD std::int64_t outbox(std::uint64_t epoch, int box) const {
+    return notify_out(epoch, box) + notify_room_;
+  }
+  MOEFERRY_HD std::int64_t inbox(std::uint64_t epoch, int box) const { return outbox(epoch, boxes_ + box); }
+
+ private:
+  static constexpr int kLine = 128;
+
+  std::int64_t first_ = 0;
+  int boxes_ = 0;
+  int notify_room_ = 0;
+  std::int64_t box_bytes_ = 0;
 };
 
 }  // namespace moeferry

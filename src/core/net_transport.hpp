@@ -11,7 +11,8 @@
 namespace moeferry {
 
 /// The first bytes of every chunk, written by the workers that pack it.
-struct alignas(16) ChunkHead {
+struct alignas(32) ChunkHead {
+  std::uint64_t stamp;  ///< A Stamp, in a notify message and in the chunk of a trip.
   std::uint32_t bytes;  ///< The bytes in use, this head included.
   /// The rows are not those of this call; see poison_chunks().
   std::uint32_t poisoned;
@@ -43,6 +44,29 @@ struct ChunkBatch {
   bool counted = false;
 };
 
+struct Work;
+
+/// How the workers write to the arenas of other nodes themselves; see protocol/internode/trip.hpp.
+struct Puts {
+  /// On the CPU a PutPort. On a GPU its like, in device memory. Null if only the host can start a transfer.
+  const void* port = nullptr;
+  /// On a GPU: the kernel that runs a TripStep.
+  const void* (*kernel_for)(const Work& work) = nullptr;
+};
+
+/// Any worker may call these, and none waits. Puts arrive in any order, and may read their source at any time
+/// until then.
+class PutPort {
+ public:
+  virtual ~PutPort() = default;
+
+  /// Copies bytes from this rank's arena to that of `peer`, and then adds 1 to the link's `signal` there.
+  virtual void put(int peer, int signal, std::int64_t from, std::int64_t to, std::int64_t bytes) const = 0;
+  virtual void put_word(int peer, std::int64_t to, std::uint64_t word) const = 0;
+  /// Acquires the puts of `peer` that have added to `signal`, and returns the low 16 bits of their number.
+  virtual std::uint64_t arrivals(int peer, int signal) const = 0;
+};
+
 /// Moves chunks between nodes. One thread calls start() and finish(); any thread may call the rest.
 class NetTransport {
  public:
@@ -61,6 +85,10 @@ class NetTransport {
   /// Whether the device reads ChunkHead::bytes, and sends nothing for a call that has failed or is void. Then
   /// the host gains nothing by waiting for the counts, and the transport never needs restart().
   virtual bool steered_by_device() const noexcept { return false; }
+
+  virtual Puts puts() const noexcept { return {}; }
+  /// Waits until the puts of the kernels that have ended have arrived, but at most about a second.
+  virtual void flush_puts() {}
 
   /// Ends every transfer, now and later. Never blocks. The back end must have been halted first.
   virtual void halt() noexcept = 0;

@@ -34,7 +34,7 @@ struct alignas(16) Source {
   std::int32_t rank;
   std::int32_t token;
   std::int16_t lead;        ///< The index of its lead slot.
-  std::int16_t alone;       ///< On one node: 1 if that is its only slot here.
+  std::int16_t alone;       ///< 1 if that is its only slot here.
   std::int32_t node_index;  ///< Across nodes: earlier tokens of its source that go to this node.
 };
 static_assert(kMaxTopK <= INT16_MAX);
@@ -74,35 +74,39 @@ struct Routing {
 /// What a rank's tokens before a given one send to a node.
 struct alignas(8) NodeCounts {
   std::int32_t tokens;
-  std::int32_t slots;
+  std::int32_t home_rows;  ///< The rows that come back with the reduction at home.
 
   MOEFERRY_HD NodeCounts operator+(NodeCounts other) const {
-    return {tokens + other.tokens, slots + other.slots};
+    return {tokens + other.tokens, home_rows + other.home_rows};
   }
 };
 
 /// A filled slot among those of its token that point to the same node.
 struct alignas(4) NodeSlot {
+  /// Of its home row, counted from the highest slot. Slots that share a row on their rank share that too.
   std::int16_t index;
   std::int16_t highest;  ///< 1 if it is the highest of them.
 };
 
+/// All 0 unless the slot points to the carrier's node.
 struct CarriedSlot {
-  std::uint32_t here : 1;    ///< It points to this node. Otherwise all is 0.
-  std::uint32_t lead : 1;    ///< On its rank.
-  std::uint32_t rail : 10;   ///< Of its rank.
-  std::uint32_t index : 20;  ///< As in NodeSlot.
+  std::uint32_t has_home_row : 1;  ///< No higher slot shares that row.
+  std::uint32_t lead : 1;          ///< On its rank.
+  std::uint32_t alone : 1;         ///< There.
+  std::uint32_t rail : 10;         ///< Of its rank.
+  std::uint32_t index : 19;        ///< As in NodeSlot.
 };
 
 /// What a carrier keeps of a token, to sum it for its owner. Its top-k slots follow it.
 struct Carried {
-  std::int32_t token;  ///< INT32_MAX past the last one.
-  Range slot_range;    ///< Its slots on this node, among those of all of its source's tokens.
+  std::int32_t token;     ///< INT32_MAX past the last one.
+  Range home_rows;        ///< Its own, among those that all of its source's tokens have on this node.
+  std::int32_t received;  ///< Its place among the tokens that the carrier itself receives, or -1.
   std::uint32_t checksum;
 
   MOEFERRY_HD CarriedSlot* slots() { return reinterpret_cast<CarriedSlot*>(this + 1); }
   MOEFERRY_HD const CarriedSlot* slots() const { return reinterpret_cast<const CarriedSlot*>(this + 1); }
-  MOEFERRY_HD static constexpr std::int64_t words(int top_k) { return 4 + top_k; }
+  MOEFERRY_HD static constexpr std::int64_t words(int top_k) { return 5 + top_k; }
 };
 static_assert(sizeof(Carried) == 4 * Carried::words(0) && sizeof(CarriedSlot) == 4);
 

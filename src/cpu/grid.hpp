@@ -8,6 +8,7 @@
 #include <memory>
 #include <span>
 
+#include "core/net_transport.hpp"
 #include "cpu/doorbell.hpp"
 #include "cpu/row_kernels.hpp"
 #include "cpu/streaming.hpp"
@@ -18,7 +19,8 @@ namespace moeferry::cpu {
 /// What the one or two threads of a block share.
 struct BlockSite {
   static constexpr int kWorkspaceBytes = 512 << 10;
-  static_assert(kWorkspaceBytes >= lasting_bytes(kMaxRanks, kMaxExperts) + 2 * (kMaxTopK + 2) * sizeof(Term));
+  static_assert(kWorkspaceBytes >=
+                lasting_bytes(kMaxRanks, kMaxExperts, true) + 2 * (kMaxTopK + 2) * sizeof(Term));
 
   alignas(64) std::byte workspace[kWorkspaceBytes];
   std::barrier<> barrier{2};
@@ -55,6 +57,7 @@ struct Grid {
   std::byte* arena(int of) const { return arenas[of]; }
   std::byte* pool(int of) const { return pools[of]; }
   static void admit_next_kernel() {}
+  static const PutPort& puts(const void* port) { return *static_cast<const PutPort*>(port); }
 
   void sync_block() const {
     if (thread_count > 1) site->barrier.arrive_and_wait();

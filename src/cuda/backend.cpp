@@ -5,7 +5,6 @@
 #include <string>
 #include <utility>
 
-#include "core/microscaling.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/resources.hpp"
 #include "memory/cuda_graph.hpp"
@@ -46,11 +45,6 @@ void free_output(std::byte* block, cudaStream_t stream, int device, const std::s
     log_cuda(cudaFree(last), "free an output");
   };
   error_of([&] { keep_alive_with(graph, owned_on(device, block, free)); });
-}
-
-gpu::Extra extra_for(const DispatchParams& call) {
-  if (is_microscaled(call.format.quantize)) return gpu::Extra::kMicroscaling;
-  return call.weighs ? gpu::Extra::kWeighing : gpu::Extra::kNone;
 }
 
 std::vector<const void*> kernels_for(bool spans_nodes) {
@@ -134,6 +128,7 @@ class CudaBackend final : public Backend {
   /// A graph that is replayed from now on fails at its first long wait.
   ~CudaBackend() override {
     halt();
+    if (net && net->puts().port) error_of([&] { keep_kernels_off_the_port(); });
     // Freeing memory waits for the device, where an unfinished split call may have left the transport
     // waiting.
     net.reset();
@@ -164,7 +159,7 @@ class CudaBackend final : public Backend {
     auto* stream = static_cast<cudaStream_t>(config.stream);
     CallOrder& order = order_on(stream, config.capture);
     order.before_call(stream);
-    std::visit([&](auto& call) { launch(call, config); }, work.params);
+    std::visit([&](auto& call) { launch(call, work, config); }, work.params);
     order.after_call(stream);
   }
 
@@ -252,6 +247,21 @@ class CudaBackend final : public Backend {
   std::shared_ptr<LocalState> local_state() const override { return {resources_, resources_->local}; }
 
  private:
+  /// The port goes with the transport, and a graph may replay a trip after that. A kernel that finds the
+  /// exchange broken ends before it touches the port.
+  void keep_kernels_off_the_port() {
+    const BeforeExit in_time;
+    if (!in_time) return;
+    if (has_graphs()) {
+      const BesideCaptures beside_captures;
+      // As in a sleep, the high half leaves it to the first such kernel to report the breakdown.
+      auto* high_half = reinterpret_cast<std::uint32_t*>(&resources_->local->broken) + 1;
+      check_cuda(cudaMemsetAsync(high_half, 1, sizeof(*high_half), own_stream_.get()), "close the exchange");
+      own_stream_.wait("close the exchange");
+    }
+    drain();
+  }
+
   int attribute(cudaDeviceAttr which) const {
     int value = 0;
     check_cuda(cudaDeviceGetAttribute(&value, which, device_), "describe the GPU");
@@ -261,7 +271,7 @@ class CudaBackend final : public Backend {
   template <class Params>
   bool decodes(const Params& call) const {
     return bulk_copies_ &&
-           is_decode(call, workspace_bytes() - lasting_bytes(call.view.ranks, call.local_experts));
+           is_decode(call, workspace_bytes() - lasting_bytes(call.view.ranks, call.local_experts, false));
   }
 
   template <class Params>
@@ -275,7 +285,7 @@ class CudaBackend final : public Backend {
     } else if constexpr (Params::kSpansNodes && Combines<Params>) {
       return gpu::internode_combine_kernel(call.format.dtype);
     } else if constexpr (Params::kSpansNodes) {
-      return gpu::internode_dispatch_kernel(extra_for(call));
+      return gpu::internode_dispatch_kernel(gpu::extra_for(call));
     } else if constexpr (Params::kPipelined) {
       return Combines<Params> ? gpu::pipelined_combine_kernel(call.format.dtype)
                               : gpu::pipelined_dispatch_kernel();
@@ -283,12 +293,12 @@ class CudaBackend final : public Backend {
       return decodes(call) ? gpu::decode_combine_kernel() : gpu::combine_kernel(call.format.dtype);
     } else {
       return decodes(call) ? gpu::decode_dispatch_kernel(call.path, call.placement.table != nullptr)
-                           : gpu::dispatch_kernel(extra_for(call));
+                           : gpu::dispatch_kernel(gpu::extra_for(call));
     }
   }
 
   template <class Params>
-  void launch(Params& call, const LaunchConfig& config) const {
+  void launch(Params& call, const Work& work, const LaunchConfig& config) const {
     call.view =
         rank_view_of(setup_, resources_->local, resources_->monitor, config.num_sms, config.capture != 0);
     if constexpr (Dispatches<Params>) {
@@ -301,7 +311,8 @@ class CudaBackend final : public Backend {
     if constexpr (Params::kPipelined) call.pass.by_local_blocks = Divisor(config.local_sms);
     const Arenas& arenas = setup_.arenas;
     const int shared_bytes =
-        MovesRows<Params> ? shared_bytes_ : gpu::kReservedBytes + lasting_bytes(call.view.ranks, 0);
+        MovesRows<Params> ? shared_bytes_
+                          : gpu::kReservedBytes + lasting_bytes(call.view.ranks, 0, Params::kSpansNodes);
     gpu::Launch<Params> argument{call,
                                  {arenas.base[setup_.rank] - setup_.rank * arenas.stride, arenas.stride,
                                   pool->bases().empty() ? nullptr : pool->bases().front(), pool->stride(),
@@ -315,7 +326,8 @@ class CudaBackend final : public Backend {
                                  .stream = static_cast<cudaStream_t>(config.stream),
                                  .attrs = &early,
                                  .numAttrs = launches_early_ ? 1U : 0U};
-    check_cuda(cudaLaunchKernelExC(&how, kernel_for(call), arguments), "launch a kernel");
+    const void* kernel = Params::kTrip ? net->puts().kernel_for(work) : kernel_for(call);
+    check_cuda(cudaLaunchKernelExC(&how, kernel, arguments), "launch a kernel");
   }
 
   /// A captured call can depend only on calls of the same capture. A new capture also gets a share in the

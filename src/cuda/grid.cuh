@@ -6,6 +6,8 @@
 
 namespace moeferry::gpu {
 
+struct GinPuts;
+
 extern __shared__ __align__(128) std::byte shared_memory[];
 
 /// A kernel's grid as the protocol's workers; see protocol/common/block.hpp. `Number` is the type that
@@ -51,6 +53,8 @@ class Grid {
   MOEFERRY_DEVICE std::byte* pool(int rank) const { return device_.first_pool + rank * device_.pool_stride; }
   /// Any sooner, the next kernel could take an SM that a peer or a collective needs for this one to end.
   MOEFERRY_DEVICE static void admit_next_kernel() { launch_dependents(); }
+
+  MOEFERRY_DEVICE static const GinPuts& puts(const void* port) { return *static_cast<const GinPuts*>(port); }
 
   MOEFERRY_DEVICE static Word now() { return nanoseconds(); }
   MOEFERRY_DEVICE static std::uint32_t doorbell() { return 0; }

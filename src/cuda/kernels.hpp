@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/microscaling.hpp"
 #include "protocol/common/params.hpp"
 
 namespace moeferry::gpu {
@@ -32,7 +33,13 @@ struct Launch {
 /// which do not need it would spill, so they have kernels without.
 enum class Extra { kNone, kWeighing, kMicroscaling };
 
-// There is a kernel for each type of protocol/work.hpp, and for a combine one for each type of number.
+inline Extra extra_for(const DispatchParams& call) {
+  if (is_microscaled(call.format.quantize)) return Extra::kMicroscaling;
+  return call.weighs ? Extra::kWeighing : Extra::kNone;
+}
+
+// There is a kernel for each type of protocol/work.hpp, and for a combine one for each type of number. Those
+// of trips are the transport's.
 const void* dispatch_kernel(Extra extra);  ///< Extra::kNone gets the one that weighs.
 const void* combine_kernel(DType dtype);
 const void* sum_ahead_kernel(DType dtype);

@@ -106,13 +106,17 @@ Site survey(Mesh& mesh, const Options& options, const Origin& origin) {
 }
 
 Topology find_topology(const Site& site, const Options& options, int rank) {
-  Topology topology = choose_topology(site, options.transport, options.maskable);
+  Topology topology = choose_topology(site, options.transport, options.maskable && !may_take_gin(options));
   // Said now, since NCCL often fails between such GPUs too, with an error that names no cause.
   if (const std::string reason = why_machine_splits(site, topology, rank); !reason.empty())
     log_failure("rows between the GPUs of one machine go through NCCL, not NVLink or peer memory", reason);
   if (const std::string reason = rank == 0 ? why_domain_splits(site, topology) : ""; !reason.empty())
     log_failure(kDomainSplits, reason);
-  return topology;
+  if (!options.maskable || topology.nodes() == 1) return topology;
+  // No rank may carry another's rows; see protocol/internode/trip_masks.hpp.
+  std::vector<int> each_alone(topology.ranks());
+  std::iota(each_alone.begin(), each_alone.end(), 0);
+  return Topology(each_alone, Transport::kGin);
 }
 
 Arenas map_arenas(Mesh& mesh, const Exchange::State& state, std::int64_t bytes) {
@@ -156,10 +160,13 @@ std::shared_ptr<Backend> backend_for(BackendSetup setup) {
   return make_cpu_backend(std::move(setup));
 }
 
+/// Where ranks can be masked, every wait is a kernel's and keeps its own deadline.
+bool has_watchdog(const Exchange::State& state) { return state.spans_nodes() && !state.options.maskable; }
+
 std::shared_ptr<Backend> map_backend(Mesh& mesh, const Exchange::State& state,
                                      const std::function<void()>& poll) {
   const Options& options = state.options;
-  const Seconds margin = state.topology.nodes() > 1 ? kBackstopMargin : Seconds{0};
+  const Seconds margin = has_watchdog(state) ? kBackstopMargin : Seconds{0};
   Arenas arenas = map_arenas(mesh, state, state.layout.bytes);
   std::shared_ptr<Backend> backend;
   mesh.together([&] {
@@ -188,10 +195,8 @@ Topology with_networks(const Topology& topology, const Joined& joined) {
 std::shared_ptr<Backend> assemble(Mesh& mesh, Exchange::State& state, const Origin& origin) {
   const Options& options = state.options;
   mesh.together([&] {
-    state.layout = layout_for(options, state.topology);
     state.algorithm = make_algorithm(state.topology);
     state.links = Links(state.topology, state.rank);
-    state.chunks = chunks_for(options, state.topology, state.layout);
   });
 
   const std::function<void()> poll = [weak = std::weak_ptr(state.lifecycle)] {
@@ -199,18 +204,23 @@ std::shared_ptr<Backend> assemble(Mesh& mesh, Exchange::State& state, const Orig
   };
   std::shared_ptr<Backend> backend;
   std::int64_t pool_bytes = 0;
-  const BackendMaker make_backend = [&] {
+  const SizedBackendMaker make_backend = [&](Transport network) {
+    mesh.together([&] {
+      state.layout = layout_for(options, with_networks(state.topology, {.network = network}));
+      state.chunks = chunks_for(options, state.topology, state.layout);
+    });
     std::shared_ptr<Backend> made = map_backend(mesh, state, poll);
     pool_bytes = map_pool(mesh, state, *made->pool);
     return made;
   };
   if (state.topology.nodes() == 1) {
-    backend = make_backend();
+    backend = make_backend(Transport::kMemory);
   } else {
     Joined joined = join_nodes({.mesh = mesh,
                                 .topology = state.topology,
                                 .links = state.links,
                                 .device = options.device,
+                                .maskable = options.maskable,
                                 .layout = state.layout,
                                 .chunks = state.chunks,
                                 .network = renumbered(origin.network, state.original_ranks),
@@ -271,7 +281,7 @@ std::shared_ptr<Exchange::State> construct(std::unique_ptr<Mesh> mesh, const Ori
   }
 
   std::optional<Watchdog> watchdog;
-  if (state->spans_nodes())
+  if (has_watchdog(*state))
     watchdog.emplace(state->topology, state->rank, options.timeout, options.replay_timeout);
   state->lifecycle->start(std::move(mesh), std::move(backend), std::move(watchdog));
   // Group::abort() may have come after the last wait, and before the exchange was on the roster.

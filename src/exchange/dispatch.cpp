@@ -106,7 +106,8 @@ class Dispatch {
 
     const int buckets = shape.ranks + shape.num_experts;
     const std::int64_t needed =
-        lasting_bytes(shape.ranks, state_.placement.most_local_experts(shape.num_experts)) +
+        lasting_bytes(shape.ranks, state_.placement.most_local_experts(shape.num_experts),
+                      state_.spans_nodes()) +
         std::max(plan_bytes(buckets), kLeastMoverBytes);
     require(needed <= scope_.backend().workspace_bytes(), "num_experts is ", shape.num_experts,
             ", which needs ", needed, " bytes of shared memory on ", shape.ranks, " ranks; this GPU has ",

@@ -1,5 +1,5 @@
 // The algorithm for ranks on several nodes. It queues the steps of protocol/internode/step.hpp, and between
-// them the transport's batches.
+// them the transport's batches. A call that is one trip goes to trips.cpp instead.
 
 #include <algorithm>
 #include <utility>
@@ -11,6 +11,7 @@
 #include "exchange/padding_notice.hpp"
 #include "exchange/signals.hpp"
 #include "exchange/sizing.hpp"
+#include "exchange/trips.hpp"
 #include "protocol/common/kept_arguments.hpp"
 #include "protocol/internode/chunks.hpp"
 #include "system/os.hpp"
@@ -18,11 +19,9 @@
 namespace moeferry {
 namespace {
 
-int term_stride(const CombineParams& call) { return static_cast<int>(staged_stride(call.format.bytes, 0)); }
-
 /// The most rows that a token takes in a chunk.
 int rows_per_token(const DispatchParams& /*call*/) { return 1; }
-int rows_per_token(const CombineParams& call) { return call.at_home ? call.top_k : 1; }
+int rows_per_token(const CombineParams& call) { return call.chunk_width; }
 
 /// The CPU runs each kernel as it is launched, so waiting for one costs nothing.
 bool can_always_wait(const CallScope& scope) { return scope.on_cpu() && !scope.capturing(); }
@@ -41,28 +40,27 @@ template <class Params>
 class StepQueue {
  public:
   /// The caller may still bind outputs in `call` between notify() and move_rows().
-  StepQueue(CallScope& scope, Params& call, int num_sms, Word generation)
-      : scope_(scope), state_(scope.state()), net_(*scope.backend().net), call_(call), num_sms_(num_sms) {
-    step_.node = state_.topology.node_of(state_.rank);
-    step_.nodes = state_.topology.nodes();
-    step_.chunks = state_.chunks;
+  StepQueue(CallScope& scope, Params& call, Workers workers, Word generation)
+      : scope_(scope),
+        state_(scope.state()),
+        net_(*scope.backend().net),
+        call_(call),
+        workers_(workers),
+        step_(first_step(scope)) {
     step_.strands_chunks = !scope.on_cpu() && !net_.steered_by_device();
     step_.generation = generation;
     step_.host_waits = call.host_waits || can_always_wait(scope);
-    if constexpr (Combines<Params>) step_.term_stride = term_stride(call);
   }
 
   /// The ranks exchange and compare their headers. If the host waits for that, a failure is thrown here.
   void notify(const Handle& handle) {
     scope_.finish_all();
     step_.routing = node_routing_of(handle);
-    launch(next_step(Step::Kind::kPostNotify));
-    exchange_notify_messages();
-    step_.last = !MovesRows<Params>;
+    const Work verdict = makes_trips(scope_) ? trip_without_rows() : send_notify_messages();
     if (step_.host_waits) {
-      scope_.await_counts(scope_.launch_counting(next_step(Step::Kind::kAwaitNotify), num_sms_));
+      scope_.await_counts(scope_.launch_counting(verdict, workers_.num_sms));
     } else {
-      launch(next_step(Step::Kind::kAwaitNotify));
+      launch(verdict);
     }
   }
 
@@ -74,23 +72,24 @@ class StepQueue {
   Ticket move_rows(const Handle& handle, KeptMemory keep_alive) {
     step_.routing = node_routing_of(handle);
     most_tokens_ = step_.host_waits ? scope_.backend().monitor().most_tokens : call_.max_tokens;
-    const int rounds = step_.rounds = rounds_for(most_tokens_, call_.round_tokens);
+    const int rounds = rounds_ = rounds_for(most_tokens_, call_.round_tokens);
     for (int round = 0; round < std::min(rounds, 2); ++round) {
-      launch(next_move({.packs = round}));
+      move({.packs = round});
       start_transfers(round);
     }
     for (int round = 0; round < rounds; ++round) {
       step_.last = round + 1 == rounds;
       if (step_.last && call_.split) {
         keep_arguments_of(round);
-        const Ticket ticket = scope_.defer(next_move({.unpacks = round}), num_sms_, std::move(keep_alive));
+        const Ticket ticket =
+            scope_.defer(work_of(next_move({.unpacks = round})), workers_.num_sms, std::move(keep_alive));
         // Until its finish this rank waits for nobody, so the watchdog must not time it.
         state_.lifecycle->set_parked(true);
         return ticket;
       }
       net_.finish(round & 1, scope_.stream());
       const int next = round + 2 < rounds ? round + 2 : -1;
-      launch(next_move({.unpacks = round, .packs = next}));
+      move({.unpacks = round, .packs = next});
       if (next >= 0) start_transfers(next);
     }
     return 0;
@@ -103,14 +102,14 @@ class StepQueue {
     return {params};
   }
 
-  Work next_step(Step::Kind kind) {
+  Step next_step(Step::Kind kind) {
     step_.kind = kind;
-    const Work work = work_of(step_);
+    const Step step = step_;
     ++step_.index;
-    return work;
+    return step;
   }
 
-  Work next_move(Rounds rounds) {
+  Step next_move(Rounds rounds) {
     step_.unpacks = rounds.unpacks;
     const int packs = step_.packs = rounds.packs;
     const bool padded = packs >= 0 && !is_counted(packs) && !net_.steered_by_device();
@@ -118,9 +117,53 @@ class StepQueue {
     return next_step(Step::Kind::kMoveRows);
   }
 
-  void launch(const Work& work) const {
-    scope_.launch(work, num_sms_);
+  void launch(const Work& work) const { launch(work, workers_.num_sms); }
+
+  void launch(const Work& work, int sms) const {
+    scope_.launch(work, sms);
     scope_.raise_errors_if_known();
+  }
+
+  /// Queues a step of rows, as two kernels if that pays. Ranks need not agree on that.
+  void move(Rounds rounds) {
+    const Step step = next_move(rounds);
+    const int sms = local_sms();
+    // A dispatch's packing is all local, and its unpacking not at all.
+    if (sms == 0 || (Dispatches<Params> && rounds.packs < 0)) return launch(work_of(step));
+    Step link = step;
+    link.part = Step::Part::kLink;
+    link.last = false;
+    if (Combines<Params> || rounds.unpacks >= 0) launch(work_of(link));
+    Step local = step;
+    local.part = Step::Part::kLocal;
+    launch(work_of(local), sms);
+  }
+
+  /// The SMs for the work on this rank's own memory, or 0 if that is to stay on those that face the link.
+  int local_sms() const {
+    // A further kernel costs about as much time as an SM takes to move this many bytes of a round.
+    constexpr std::int64_t kLeastBytes = 192 << 10;
+    // The transport's kernels take some SMs meanwhile.
+    const int spare = workers_.local_sms.value_or(scope_.backend().own_sms() * 7 / 8 - workers_.num_sms);
+    const std::int64_t bytes = std::int64_t{std::min(call_.tokens, call_.round_tokens)} * call_.format.bytes;
+    const bool demanded = state_.favours_large_calls && workers_.local_sms > 0;
+    const bool pays = 2 * spare >= workers_.num_sms && bytes >= kLeastBytes * workers_.num_sms;
+    return demanded || pays ? std::min(spare, kMaxBlocks - workers_.num_sms) + workers_.num_sms : 0;
+  }
+
+  // Each of the next two returns the kernel that gives the verdict.
+
+  Work trip_without_rows() {
+    screen_trip(scope_, call_, false);
+    step_.last = !MovesRows<Params>;
+    return {trip_of(scope_, call_, next_step(Step::Kind::kAwaitNotify), false)};
+  }
+
+  Work send_notify_messages() {
+    launch(work_of(next_step(Step::Kind::kPostNotify)));
+    exchange_notify_messages();
+    step_.last = !MovesRows<Params>;
+    return work_of(next_step(Step::Kind::kAwaitNotify));
   }
 
   /// Copies the biases and weights that a split combine's finish needs into the stage, which is free from the
@@ -135,7 +178,7 @@ class StepQueue {
       Step copy = step_;
       copy.last = false;
       copy.unpacks = copy.packs = -1;
-      scope_.launch(work_of(copy), num_sms_);
+      scope_.launch(work_of(copy), workers_.num_sms);
       read_kept_arguments(call_);
     }
   }
@@ -167,7 +210,7 @@ class StepQueue {
     net_.start({.sends = sends,
                 .receives = receives,
                 .parity = round & 1,
-                .overlaps = step_.rounds > 1 || call_.split,
+                .overlaps = rounds_ > 1 || call_.split,
                 .captured = scope_.capturing(),
                 .counted = is_counted(round)},
                scope_.stream());
@@ -206,8 +249,9 @@ class StepQueue {
   Exchange::State& state_;
   NetTransport& net_;
   Params& call_;
-  int num_sms_;
+  Workers workers_;
   Step step_;
+  int rounds_ = 0;
   int most_tokens_ = 0;  ///< No rank has more.
 };
 
@@ -219,25 +263,34 @@ class Internode final : public Algorithm {
     const int label = call.reads_handle() ? 0 : label_bytes(call.top_k);
     fit_chunks(scope, call, shape,
                round_up(call.format.bytes, 16) + round_up(call.format.scale_bytes, 16) + label);
+    require_trip_if_maskable(scope, call);
   }
 
   void fit(const CallScope& scope, CombineParams& call, const RoutingShape& shape) const override {
     const Exchange::State& state = scope.state();
     // Where the holders apply all weights, a split call need not keep the owner's for its finish.
     if (!call.at_home) call.weights = {};
+    const int holders = std::min(call.top_k, largest_node(state.topology));
+    // In the rank layout a token has one home row for each rank; see ReachPlanner.
+    const int home_rows = has_expert_rows(shape.layout) || call.has_many_slots() ? call.top_k : holders;
+    call.chunk_width = call.at_home ? home_rows : 1;
+    call.staged_width = call.by_slot() ? call.top_k : holders;
+    call.term_stride = static_cast<int>(staged_stride(call.format.bytes, 0));
     fit_chunks(scope, call, shape, round_up(call.wire_bytes(), 16));
-    call.staged_width = call.by_slot() ? call.top_k : std::min(call.top_k, largest_node(state.topology));
     limit_round(call, state.layout.sizes.stage / state.chunks.boxes,
-                std::int64_t{term_stride(call)} * call.staged_width);
+                std::int64_t{call.term_stride} * call.staged_width);
     // All ranks must have the same rounds, so this allows for the most arguments that any of them could keep.
     if (call.split) limit_round(call, state.layout.sizes.stage, kept_bytes_per_token(call, 2, true));
+    require_trip_if_maskable(scope, call);
   }
 
   Ticket dispatch(CallScope& scope, DispatchParams& call, DispatchOutputs& outputs,
                   Workers workers) override {
-    StepQueue steps(scope, call, workers.num_sms, generation_);
+    if (is_one_trip(scope, call))
+      return trips_.queue(scope, call, outputs.handle(), workers.num_sms, outputs.memory());
+    StepQueue steps(scope, call, workers, generation_);
     steps.notify(outputs.handle());
-    if (steps.pads()) padding_notice_.consider(scope.state(), call, false);
+    if (steps.pads()) padding_notice_.consider(scope.state(), call, 1);
     if (outputs.sized_by_counts()) outputs.bind_counted(true);
     return steps.move_rows(outputs.handle(), outputs.memory());
   }
@@ -245,13 +298,16 @@ class Internode final : public Algorithm {
   Ticket combine(CallScope& scope, CombineParams& call, const Handle& handle, const RowSignals& signals,
                  Workers workers) override {
     await_all_signals(scope, call, signals);
-    StepQueue steps(scope, call, workers.num_sms, generation_);
+    if (is_one_trip(scope, call))
+      return trips_.queue(scope, call, handle, workers.num_sms, {handle.sent, handle.received});
+    StepQueue steps(scope, call, workers, generation_);
     steps.notify(handle);
-    if (steps.pads()) padding_notice_.consider(scope.state(), call, call.at_home);
+    if (steps.pads()) padding_notice_.consider(scope.state(), call, call.chunk_width);
     return steps.move_rows(handle, {handle.sent, handle.received});
   }
 
   void finish(CallScope& scope, Unfinished& call) override {
+    if (Trips::is_trip(call)) return Trips::finish(scope, call);
     const auto* combine = std::get_if<InternodeStep<CombineParams>>(&call.last_kernel.params);
     const Step& step =
         combine ? combine->step : std::get<InternodeStep<DispatchParams>>(call.last_kernel.params).step;
@@ -283,6 +339,8 @@ class Internode final : public Algorithm {
       });
       // The rest of a graph's replay must stay void, so it has to end before the calls resume.
       backend.drain();
+      // An abandoned call's puts are the only ones that no peer waits for, and their boxes will be reused.
+      backend.net->flush_puts();
       backend.net->resume();
       generation_ = load_acquire(&monitor.stranded);
     });
@@ -311,6 +369,16 @@ class Internode final : public Algorithm {
     limit_round(call, room - static_cast<std::int64_t>(sizeof(ChunkHead)), stride * rows_per_token(call));
   }
 
+  /// Only a trip can go on without a rank that falls silent.
+  template <class Params>
+  static void require_trip_if_maskable(const CallScope& scope, const Params& call) {
+    if (!call.split || !scope.state().options.maskable) return;
+    require(is_one_trip(scope, call), "max_tokens is ", call.max_tokens,
+            ", but where ranks can be masked a split call across nodes has room for ",
+            most_trip_tokens(scope, call), " of this size; raise split_tokens",
+            rows_per_token(call) > 1 ? ", or sum on each rank" : "");
+  }
+
   static void limit_round(RowParams& call, std::int64_t room, std::int64_t token_bytes) {
     require(room >= token_bytes, "the rows of one token need ", token_bytes,
             " bytes on their way between nodes, but the arena has ", room,
@@ -321,11 +389,12 @@ class Internode final : public Algorithm {
   void notify_only(CallScope& scope, Op op) const {
     ControlParams call(op);
     call.host_waits = op == Op::kReject;
-    StepQueue(scope, call, 1, generation_).notify({});
+    StepQueue(scope, call, {.num_sms = 1}, generation_).notify({});
   }
 
   Word generation_ = 0;  ///< See Step::generation.
   PaddingNotice padding_notice_;
+  Trips trips_;
 };
 
 }  // namespace

@@ -8,11 +8,11 @@
 #include "exchange/algorithm.hpp"
 #include "exchange/checks.hpp"
 #include "exchange/dispatch_outputs.hpp"
-#include "exchange/overlap.hpp"
 #include "exchange/pipeline.hpp"
 #include "exchange/pool.hpp"
 #include "exchange/signals.hpp"
 #include "exchange/sizing.hpp"
+#include "exchange/split_calls.hpp"
 #include "protocol/common/kept_arguments.hpp"
 #include "protocol/intranode/paths.hpp"
 
@@ -62,27 +62,6 @@ std::uint32_t place_to_lend(const CallScope& scope, const CombineParams& call, c
 bool takes_one_round(const DispatchParams& call, const RoutingShape& shape) {
   return shape.max_tokens > 0 && (call.zero_copy || shape.max_tokens <= call.round_tokens) &&
          (call.reads_handle() || shape.max_tokens <= call.round_records);
-}
-
-/// Whether `call` reads what the unfinished `older` has yet to write, or writes what that still reads.
-template <class Params>
-bool depends_on(const Params& call, const RowParams& older) {
-  if ((!call.reads_handle() || !older.reads_handle()) && call.routing.head == older.routing.head) return true;
-  const auto extent = [](const RowParams& of, const Rows& rows, bool has_tokens) {
-    return Extent(rows, rows.data ? (has_tokens ? of.tokens : of.rows) : 0, of.format.bytes);
-  };
-  const Extent written = extent(older, older.out, older.op == Op::kCombine);
-  if constexpr (Combines<Params>) {
-    if (written.overlaps(extent(call, call.bias[0], true)) ||
-        written.overlaps(extent(call, call.bias[1], true)))
-      return true;
-  }
-  return written.overlaps(extent(call, call.x, !Combines<Params>));
-}
-
-const RowParams& params_of(const Unfinished& call) {
-  if (const auto* combine = std::get_if<CombineParams>(&call.last_kernel.params)) return *combine;
-  return std::get<DispatchParams>(call.last_kernel.params);
 }
 
 class Intranode final : public Algorithm {
@@ -284,12 +263,7 @@ class Intranode final : public Algorithm {
   template <class Params>
   Ticket start_split(CallScope& scope, Params& call, int num_sms, KeptMemory keep_alive,
                      [[maybe_unused]] const RowSignals& signals = {}) {
-    const std::deque<Unfinished>& unfinished = scope.state().history.unfinished;
-    // There are only two mailboxes.
-    if (unfinished.size() == 2) scope.finish_through(unfinished.front().ticket);
-    if (!unfinished.empty() && depends_on(call, params_of(unfinished.front()))) scope.finish_all();
-    call.phase = Phase::kStart;
-    call.unfinished = static_cast<int>(unfinished.size());
+    make_room_for_split_call(scope, call);
     rejoin_before(scope, call);
     screen_before(scope, call);
     if constexpr (Combines<Params>) {

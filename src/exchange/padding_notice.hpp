@@ -10,7 +10,7 @@ namespace moeferry {
 class PaddingNotice {
  public:
   /// `call` is padded to its `max_tokens`, and with `at_home` to a row for each slot of those.
-  void consider(const Exchange::State& state, const RowParams& call, bool at_home);
+  void consider(const Exchange::State& state, const RowParams& call, int rows_per_token);
 
  private:
   bool told_of_limit_ = false;

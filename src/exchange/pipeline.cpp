@@ -156,7 +156,7 @@ void Pipeline::sum_ahead(CombineParams& call, const RoutingShape& shape) const {
     return;
   SumAheadParams ahead{call, {scope_.arena() + state.layout.sums(), call.staged_stride}};
   ahead.op = Op::kSumAhead;
-  scope_.launch({ahead}, spare_sms_);
+  scope_.launch({ahead}, spare_sms_ + workers_.num_sms);
   call.x = ahead.sums;
   call.summed = true;
 }

@@ -25,6 +25,8 @@ constexpr int kUsualTopK = 8;
 constexpr std::int64_t kMostDecodeTokens = 512;
 /// The most that an arena spends on making that step one round.
 constexpr std::int64_t kLargestDecodeRoom = 2048 * kMiB;
+/// The boxes of trips may take this much even if that step needs less.
+constexpr std::int64_t kSpareTripRoom = 288 * kMiB;
 /// A year. Longer ones would overflow a count of nanoseconds, and are no different in practice.
 constexpr double kLongestTimeout = 365.0 * 24 * 3600;
 
@@ -136,13 +138,24 @@ ArenaSizes sizes_across_nodes(const Options& options, const Topology& topology) 
   // A decode step that sums on each node is one round among any number of nodes. The stage also keeps the two
   // biases of a split combine, so a landing has at least two rows for a token.
   const std::int64_t token_terms = std::max(std::min(options.top_k, largest_node(topology)), 2) * row;
+  // Where ranks can be masked, a split call that does not fit is refused, so there the room has no bound.
+  const std::int64_t room = options.maskable ? kMaxArenaBytes : kLargestDecodeRoom;
   const std::int64_t step = std::min({decode_tokens(options), kSplitRoundBytes / labelled_row,
-                                      kLargestDecodeRoom / (boxes * (4 * labelled_row + token_terms))});
+                                      room / (boxes * (4 * labelled_row + token_terms))});
   chunk = std::max(chunk, step * labelled_row);
   landing = std::max(landing, step * token_terms);
-  return {.mailbox = ChunkLayout::mailbox_for(boxes, notify_bytes(topology.ranks(), options.num_experts),
-                                              static_cast<std::int64_t>(sizeof(ChunkHead)) + chunk),
-          .stage = boxes * landing};
+  constexpr auto kHead = static_cast<std::int64_t>(sizeof(ChunkHead));
+  const int notify = notify_bytes(topology.ranks(), options.num_experts);
+  ArenaSizes sizes{.mailbox = ChunkLayout::mailbox_for(boxes, notify, kHead + chunk),
+                   .stage = boxes * landing};
+  if (topology.network() != Transport::kGin) return sizes;
+
+  // A trip holds that step, and among a few nodes as much as a round.
+  const std::int64_t trip =
+      std::max(step * labelled_row, std::min(chunk, kSpareTripRoom / (2 * TripLayout::kSets * boxes)));
+  sizes.trips = TripLayout::bytes_for(boxes, notify, kHead + trip);
+  sizes.kept = std::max(2 * step * labelled_row, kMiB);
+  return sizes;
 }
 
 }  // namespace

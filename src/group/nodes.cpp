@@ -179,7 +179,9 @@ Topology choose_topology(const Site& site, Transport demand, bool maskable) {
     require_together(site, topology, Topology(site.machines),
                      text("the transport ", demand, " needs peer memory inside each machine"));
   }
-  if (maskable) require_together(site, topology, one_node, "maskable needs all ranks on one node");
+  if (maskable)
+    require_together(site, topology, one_node,
+                     "maskable needs GPUs with transport gin, or all ranks on one node");
   if (topology.network() == Transport::kHost && !site.without_network.empty()) {
     throw InvalidArgument(
         text("CPU ranks on ", topology.nodes(),

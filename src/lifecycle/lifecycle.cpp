@@ -206,6 +206,9 @@ void Lifecycle::catch_up() {
   if (const std::optional<Error> error = fault_ ? std::nullopt : fatal_error(*backend_, rank_))
     record(*error);
   if (watchdog_ && !fault_) consult_watchdog();
+  // Without a network, the ranks would go on to mask one another.
+  if (const auto error = !watchdog_ && !fault_ && backend_->net ? backend_->net->failure() : std::nullopt)
+    record(*error);
   if (watchdog_ && !fault_) keep_restarting();
 
   for (int rank = 0; rank < mesh_->size(); ++rank) {

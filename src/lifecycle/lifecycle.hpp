@@ -49,7 +49,7 @@ class Lifecycle : public std::enable_shared_from_this<Lifecycle> {
   Lifecycle& operator=(const Lifecycle&) = delete;
 
   /// Takes the mesh and the back end once construction has succeeded, starts the watcher, and registers with
-  /// the group's Roster. A back end with a transport needs a watchdog.
+  /// the group's Roster. A back end with a transport needs a watchdog, unless ranks can be masked.
   void start(std::unique_ptr<Mesh> mesh, std::shared_ptr<Backend> backend,
              std::optional<Watchdog> watchdog = {});
 

@@ -105,6 +105,9 @@ void Lifecycle::close() {
 void Lifecycle::settle(Backend& backend, bool drain, bool in_call) {
   Failures failures(describe("closing"));
   if (drain) failures.add(error_of([&] { backend.drain(); }));
+  // A call ends once the peers' messages are here, and its own may still be on their way.
+  if (backend.net && load_acquire(&backend.monitor().halt) == 0)
+    failures.add(error_of([&] { backend.net->flush_puts(); }));
   failures.add(error_of([&] {
     const std::lock_guard lock(mutex_);
     catch_up();

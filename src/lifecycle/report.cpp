@@ -81,6 +81,10 @@ std::string describe_fault(int rank, const std::uint32_t* header) {
     case kFaultStaleGraph:
       return text("rank ", rank,
                   " replayed a CUDA graph that was captured before an earlier call failed; capture it again");
+    case kFaultMaskedRounds:
+      return text(
+          "rank ", rank,
+          " has masked a rank, so across nodes a call can have no host wait, and must fit split_tokens");
     case kFaultForeignHandle:
       return text("the arrays of the handle on rank ", rank,
                   " belong to another rank or shape, or were overwritten");

@@ -1,10 +1,8 @@
 #include "net/choice.hpp"
 
-#include <algorithm>
 #include <utility>
 
 #include "net/paired_transport.hpp"
-#include "protocol/common/monitor.hpp"
 #include "system/os.hpp"
 
 namespace moeferry {
@@ -25,21 +23,16 @@ Joined choose_transport(const TrialSetup& trial, std::shared_ptr<Backend> backen
     return {backend, Transport::kGin, Transport::kNccl};
   }
 
-  // GIN halts the back end when it goes, also if only some ranks got as far as making it. This step also
-  // keeps each rank's end of GIN alive until all have stopped, and throws if the obstacle was the loss of a
-  // rank.
-  const bool halted = load_acquire(&backend->monitor().halt) != 0;
-  const bool touched = std::ranges::count(trial.mesh.all_gather<char>(halted ? 1 : 0), 1) != 0;
-  // GIN that is absent is no news. GIN that is there and fails or hangs is a fault of the cluster.
-  if (trial.mesh.rank() == 0 && (touched || obstacle->status() == Status::kPeerTimeout))
+  // This keeps each rank's end of GIN alive until all have stopped, and throws if the obstacle was the loss
+  // of a rank.
+  trial.mesh.together([] {});
+  if (trial.mesh.rank() == 0)
     log_failure("rows between nodes go through plain NCCL, not GIN", obstacle->what());
-  if (touched) {
-    // A late put can reach only the old arena, which lasts until the network has let go of it.
-    gin.reset();
-    backend.reset();
-    make.await_teardown();
-    backend = make.backend();
-  }
+  // The arena is given up. A late put could reach it, and so could NCCL's clean-up of a failed registration.
+  gin.reset();
+  backend.reset();
+  make.await_teardown();
+  backend = make.backend();
   backend->net = make.nccl(*backend);
   return {backend, Transport::kNccl, Transport::kNccl, obstacle->what()};
 }

@@ -35,7 +35,7 @@ struct Candidates {
 };
 
 /// Collective. Takes GIN if it can be made and passes its trial on every rank. Otherwise all ranks take NCCL,
-/// or throw if GIN is demanded. A back end that GIN has touched is then replaced, so pass the only reference.
+/// or throw if GIN is demanded. The back end is then replaced, so pass the only reference.
 Joined choose_transport(const TrialSetup& trial, std::shared_ptr<Backend> backend, const Candidates& make);
 
 }  // namespace moeferry

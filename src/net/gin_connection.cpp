@@ -70,11 +70,15 @@ ncclGinConnectionType_t choose_reach(const ncclCommProperties& offer, const GinL
   return NCCL_GIN_CONNECTION_FULL;
 }
 
-ncclDevCommRequirements negotiate(NcclCommunicator& communicator, const GinLinks& links) {
+ncclCommProperties offer_of(NcclCommunicator& communicator) {
   ncclCommProperties offer = NCCL_COMM_PROPERTIES_INITIALIZER;
   communicator.use([&](void* handle) {
     MOEFERRY_CALL_NCCL(communicator, ncclCommQueryProperties, static_cast<ncclComm_t>(handle), &offer);
   });
+  return offer;
+}
+
+ncclDevCommRequirements negotiate(const ncclCommProperties& offer, const GinLinks& links) {
   ncclDevCommRequirements requirements = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
   requirements.ginConnectionType = choose_reach(offer, links);
   requirements.ginContextCount = links.contexts();
@@ -103,15 +107,23 @@ bool release(NcclCommunicator& communicator, const Port& port, bool has_queues) 
 
 }  // namespace
 
+void Connection::require_offer(const NetSetup& setup, NcclCommunicator* plain) {
+  setup.mesh.together([&] {
+    check_library_and_driver(setup.device.index);
+    if (plain) choose_reach(offer_of(*plain), GinLinks(setup.topology, setup.mesh.rank()));
+  });
+}
+
 std::shared_ptr<Connection> Connection::open(const TransportSetup& setup, const GinLinks& links) {
   const int device = setup.device.index;
-  setup.mesh.together([&] { check_library_and_driver(device); });
-  // Where NCCL offers no GIN, this saves making a communicator.
-  if (setup.plain) setup.mesh.together([&] { negotiate(*setup.plain, links); });
   const std::shared_ptr<NcclCommunicator> communicator = connect_nccl(setup.mesh, device, 0, setup.patience);
   const std::shared_ptr<Connection> made(new Connection(setup, communicator));
   ncclDevCommRequirements requirements{};
-  setup.mesh.together([&] { requirements = negotiate(*communicator, links); });
+  setup.mesh.together([&] {
+    const ncclCommProperties offer = offer_of(*communicator);
+    requirements = negotiate(offer, links);
+    made->has_proxy_ = offer.railedGinType == NCCL_GIN_TYPE_PROXY;
+  });
   const auto create = [made, device, requirements, bytes = setup.layout.bytes] {
     check_cuda(cudaSetDevice(device), "select the exchange's device");
     made->create_port(bytes, requirements);
@@ -141,7 +153,7 @@ Connection::~Connection() {
       tear_down([communicator = communicator_, local = local_, port = port_, has_queues = has_queues_] {
         bool released = false;
         error_of([&] { released = release(*communicator, port, has_queues); });
-        // Every kernel has flushed its puts, so an abort loses nothing, and it waits for no peer.
+        // The puts have been flushed, so an abort loses nothing, and it waits for no peer.
         communicator->abort(released ? nullptr : local);
       });
   task.wait(Deadline(kPatience));

@@ -12,6 +12,8 @@ namespace moeferry::gin {
 /// What NCCL holds for a rank's kernel: a communicator, the arena as a window, queues and signals.
 class Connection {
  public:
+  /// As require_gin().
+  static void require_offer(const NetSetup& setup, NcclCommunicator* plain);
   /// Collective. Throws on every rank, naming what is missing, if GIN cannot work on one.
   static std::shared_ptr<Connection> open(const TransportSetup& setup, const GinLinks& links);
   Connection(const Connection&) = delete;
@@ -20,6 +22,8 @@ class Connection {
   ~Connection();
 
   const Port& port() const noexcept { return port_; }
+  /// Whether a thread of NCCL's makes the puts, and not the GPU.
+  bool has_proxy() const noexcept { return has_proxy_; }
   std::optional<Error> failure() { return communicator_->failure(); }
 
  private:
@@ -32,6 +36,7 @@ class Connection {
   std::shared_ptr<LocalState> local_;
   Port port_{};
   bool has_queues_ = false;
+  bool has_proxy_ = false;
 };
 
 }  // namespace moeferry::gin

@@ -1,5 +1,5 @@
 #include "core/net_transport.hpp"
-#include "net/gin_kernel.hpp"
+#include "net/gin_puts.hpp"
 
 // A put could overwrite a box that its receiver still reads. So a chunk is put only after the receiver has
 // signalled an invitation, and the next invitation on that link and parity follows the chunk's arrival. Hence
@@ -11,15 +11,8 @@ namespace {
 
 constexpr unsigned kWholeWarp = 0xffffffff;
 constexpr Word kLookEveryNs = 1'000'000;
+[[maybe_unused]] constexpr std::uint64_t kSliceCycles = 1'000'000;
 constexpr std::int64_t kStripeAlignment = 4096;
-/// EFA's signals are narrower than 64 bits.
-constexpr int kSignalBits = 16;
-
-#if MOEFERRY_GIN_HAS_TIMEOUTS
-using Increment = ncclGin_WeakSignalInc;
-#else
-using Increment = ncclGin_SignalInc;
-#endif
 
 __device__ ncclGinSignal_t invited(int link) { return 2 * link; }
 __device__ ncclGinSignal_t arrived(int link) { return 2 * link + 1; }
@@ -99,7 +92,6 @@ class TransferThread {
     MOEFERRY_UNROLL(1)
     for (int index = 0; index < transfers_.contexts; ++index) {
 #if MOEFERRY_GIN_HAS_TIMEOUTS
-      constexpr std::uint64_t kSliceCycles = 1'000'000;
       while (any(stripe(index).flush(ncclCoopWarp(), cuda::memory_order_acquire, ncclGin_None(),
                                      kSliceCycles) != ncclSuccess)) {
         if (!again()) return false;
@@ -162,8 +154,25 @@ __global__ __launch_bounds__(kThreads) void transfer_chunks(const __grid_constan
   TransferThread(transfers).run();
 }
 
+__global__ __launch_bounds__(kThreads) void flush_puts(const gpu::GinPuts* puts) {
+  [[maybe_unused]] const Word began = nanoseconds();
+  for (int context = 0; context < puts->contexts; ++context) {
+    const ncclGin network(puts->communicator, context);
+#if MOEFERRY_GIN_HAS_TIMEOUTS
+    while (__any_sync(kWholeWarp, network.flush(ncclCoopWarp(), cuda::memory_order_acquire, ncclGin_None(),
+                                                kSliceCycles) != ncclSuccess)) {
+      if (__any_sync(kWholeWarp, nanoseconds() - began > kFlushPatienceNs)) return;
+    }
+#else
+    // The host ends this, through the communicator's abort flag.
+    network.flush(ncclCoopWarp());
+#endif
+  }
+}
+
 }  // namespace
 
+const void* flush_kernel() { return reinterpret_cast<const void*>(flush_puts); }
 const void* kernel() { return reinterpret_cast<const void*>(transfer_chunks); }
 
 }  // namespace moeferry::gin

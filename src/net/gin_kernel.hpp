@@ -17,6 +17,16 @@ namespace moeferry::gin {
 /// From this release on signals can be weak, as EFA needs, and a flush takes a timeout.
 #define MOEFERRY_GIN_HAS_TIMEOUTS (NCCL_VERSION_CODE >= NCCL_VERSION(2, 31, 0))
 
+#ifdef __CUDACC__
+#if MOEFERRY_GIN_HAS_TIMEOUTS
+using Increment = ncclGin_WeakSignalInc;
+#else
+using Increment = ncclGin_SignalInc;
+#endif
+#endif
+/// EFA's signals are narrower than 64 bits.
+inline constexpr int kSignalBits = 16;
+
 /// The kernel is one warp, with a thread for each chunk in either direction.
 inline constexpr int kThreads = 32;
 
@@ -58,5 +68,8 @@ struct Transfers {
 };
 
 const void* kernel();
+/// One warp that takes a GinPuts, and waits until its puts have arrived. It gives up after kFlushPatienceNs.
+const void* flush_kernel();
+inline constexpr Word kFlushPatienceNs = 1'000'000'000;
 
 }  // namespace moeferry::gin

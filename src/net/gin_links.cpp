@@ -29,7 +29,7 @@ std::vector<std::vector<int>> list_peers(const Topology& topology) {
 
 }  // namespace
 
-GinLinks::GinLinks(const Topology& topology, int rank) {
+GinLinks::GinLinks(const Topology& topology, int rank, bool maskable) {
   const std::vector<std::vector<int>> peers = list_peers(topology);
   for (const int peer : peers[rank]) {
     const auto there = std::ranges::lower_bound(peers[peer], rank) - peers[peer].begin();
@@ -39,6 +39,7 @@ GinLinks::GinLinks(const Topology& topology, int rank) {
     most_links_ = std::max(most_links_, static_cast<int>(peers[one].size()));
     for (const int other : peers[one]) common_distance_ = std::gcd(common_distance_, one - other);
   }
+  has_trips_ = maskable || contexts() * signals_per_context() <= kSignalsOfACard;
 }
 
 const GinLinks::Link& GinLinks::to(int peer) const {
@@ -50,9 +51,9 @@ const GinLinks::Link& GinLinks::to(int peer) const {
 }
 
 int GinLinks::stripes() const noexcept {
-  // An EFA card has 512 signals, and the process may have other uses for some.
-  constexpr int kSignalBudget = 256;
-  return 2 * kParities * signals_per_context() <= kSignalBudget ? 2 : 1;
+  // The process may have other uses for some of the card's.
+  constexpr int kSignalBudget = kSignalsOfACard / 2;
+  return 2 * kParities * signals_with(2 * kParities) <= kSignalBudget ? 2 : 1;
 }
 
 }  // namespace moeferry

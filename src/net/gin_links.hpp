@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "core/links.hpp"
 #include "moeferry/topology.hpp"
 
 namespace moeferry {
@@ -17,12 +18,17 @@ class GinLinks {
   };
 
   static constexpr int kParities = 2;
-  static constexpr int kSignalsPerLink = 2;
+  /// On each context, for the chunks of rounds. Trips have one more for each set of boxes, over all contexts.
+  static constexpr int kRoundSignals = 2;
 
-  GinLinks(const Topology& topology, int rank);
+  /// An EFA card has this many for all its users.
+  static constexpr int kSignalsOfACard = 512;
+
+  GinLinks(const Topology& topology, int rank, bool maskable = false);
 
   /// The link to `peer`. Throws InvalidArgument if there is none.
   const Link& to(int peer) const;
+  const std::vector<Link>& all() const noexcept { return links_; }
 
   // The functions below return the same on all ranks.
 
@@ -30,14 +36,22 @@ class GinLinks {
   /// A GPU may have a network card for each stripe.
   int stripes() const noexcept;
   int contexts() const noexcept { return kParities * stripes(); }
-  int signals_per_context() const noexcept { return kSignalsPerLink * most_links_; }
+  int signals_per_context() const noexcept { return signals_with(contexts()); }
+  /// False where their signals would not fit on an EFA card, unless masks need them.
+  bool has_trips() const noexcept { return has_trips_; }
+  int first_trip_signal() const noexcept { return kRoundSignals * most_links_; }
   /// Whether the two ranks of every link are a multiple of `stride` apart.
   bool follow_rails(int stride) const noexcept { return common_distance_ % stride == 0; }
 
  private:
+  int signals_with(int contexts) const noexcept {
+    return (kRoundSignals + (has_trips_ ? ceil_div(TripLayout::kSets, contexts) : 0)) * most_links_;
+  }
+
   std::vector<Link> links_;
   int most_links_ = 0;
   int common_distance_ = 0;
+  bool has_trips_ = true;
 };
 
 }  // namespace moeferry

@@ -3,6 +3,7 @@
 #include "core/text.hpp"
 #include "net/gin_connection.hpp"
 #include "net/gin_launch.hpp"
+#include "net/gin_trips.hpp"
 #include "net/transfer_stream.hpp"
 #include "net/transports.hpp"
 #include "system/os.hpp"
@@ -17,7 +18,9 @@ class GinTransport final : public NetTransport {
       : rank_(setup.mesh.rank()),
         links_(std::move(links)),
         connection_(std::move(connection)),
-        transfer_stream_(setup.device.index) {
+        transfer_stream_(setup.device.index),
+        trips_(setup.device.index, connection_->port(), links_),
+        outlives_peers_(setup.maskable && !connection_->has_proxy()) {
     gin::load_kernel();
   }
 
@@ -38,11 +41,13 @@ class GinTransport final : public NetTransport {
 
   bool idle() override { return transfer_stream_.idle(); }
   bool steered_by_device() const noexcept override { return true; }
+  Puts puts() const noexcept override { return links_.has_trips() ? trips_.puts() : Puts{}; }
+  void flush_puts() override { trips_.flush(); }
   void halt() noexcept override { store_release(&connection_->port().monitor->halt, 1); }
 
   std::optional<Error> failure() override {
     const std::optional<Error> error = connection_->failure();
-    if (!error) return std::nullopt;
+    if (!error || outlives_peers_) return std::nullopt;
     return SystemError(text("rank ", rank_, ": ", error->what()), {rank_});
   }
 
@@ -52,12 +57,19 @@ class GinTransport final : public NetTransport {
   GinLinks links_;
   std::shared_ptr<gin::Connection> connection_;
   TransferStream transfer_stream_;
+  gin::TripPort trips_;
+  /// An error then concerns only the link to a rank that will be masked. NCCL's proxy stops at its first.
+  bool outlives_peers_;
 };
 
 }  // namespace
 
+void require_gin(const NetSetup& setup, NcclCommunicator* plain) {
+  gin::Connection::require_offer(setup, plain);
+}
+
 std::shared_ptr<NetTransport> make_gin_transport(const TransportSetup& setup) {
-  const GinLinks links(setup.topology, setup.mesh.rank());
+  const GinLinks links(setup.topology, setup.mesh.rank(), setup.maskable);
   const std::shared_ptr<gin::Connection> connection = gin::Connection::open(setup, links);
   std::shared_ptr<NetTransport> net;
   setup.mesh.together([&] {

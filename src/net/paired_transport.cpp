@@ -22,6 +22,9 @@ class PairedTransport final : public NetTransport {
   /// So the host waits only where the caller needs the counts, and not again in that routing's combines.
   bool steered_by_device() const noexcept override { return true; }
 
+  Puts puts() const noexcept override { return gin_->puts(); }
+  void flush_puts() override { gin_->flush_puts(); }
+
   void halt() noexcept override {
     gin_->halt();
     nccl_->halt();

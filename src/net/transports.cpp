@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/text.hpp"
+#include "system/os.hpp"
+
 #if MOEFERRY_WITH_CUDA
 #include "memory/cuda_scopes.hpp"
 #include "net/nccl_communicator.hpp"
@@ -30,26 +33,40 @@ TrialSetup trial_on_gpu(const NetSetup& setup) {
   return {setup.mesh, setup.links, setup.chunks, copy, std::min(kTrialPatience, setup.mesh.limits().timeout)};
 }
 
-Joined join_gpus(const NetSetup& setup, Transport demand, const BackendMaker& make_backend) {
-  std::shared_ptr<Backend> backend = make_backend();
-  const OnDevice on_device(setup.device.index);  // For the teardown of a transport that is not taken.
-  if (demand == Transport::kGin) {
-    return choose_transport(trial_on_gpu(setup), std::move(backend),
+Joined join_over_gin(const NetSetup& setup, const SizedBackendMaker& make_backend) {
+  try {
+    require_gin(setup, nullptr);
+    const std::shared_ptr<Backend> backend = make_backend(Transport::kGin);
+    return choose_transport(trial_on_gpu(setup), backend,
                             {.gin = [&](Backend& on) { return make_gin_transport({setup, on}); }});
+  } catch (const Error& error) {
+    if (!setup.maskable) throw;
+    Error(error.status(), text("maskable needs transport gin across nodes: ", error.what()), error.ranks())
+        .raise();
   }
+}
+
+Joined join_gpus(const NetSetup& setup, Transport demand, const SizedBackendMaker& make_backend) {
+  const OnDevice on_device(setup.device.index);  // For the teardown of a transport that is not taken.
+  if (demand == Transport::kGin || setup.maskable) return join_over_gin(setup, make_backend);
   const std::shared_ptr<NcclCommunicator> plain = connect_plain_nccl(setup);
   const auto make_nccl = [&](Backend& on) { return make_nccl_transport({setup, on, plain}); };
-  if (demand == Transport::kNccl) {
+  const auto without_gin = [&](const char* reason) {
+    const std::shared_ptr<Backend> backend = make_backend(Transport::kNccl);
     backend->net = make_nccl(*backend);
-    return {backend, Transport::kNccl, Transport::kNccl, "transport is nccl"};
-  }
+    return Joined{backend, Transport::kNccl, Transport::kNccl, reason};
+  };
   const Seconds patience = std::min(kGinSetupPatience, setup.mesh.limits().timeout);
   try {
+    if (demand == Transport::kNccl) return without_gin("transport is nccl");
+    // GIN takes a larger arena, so this comes first.
+    if (const auto absent = error_of([&] { require_gin(setup, plain.get()); }))
+      return without_gin(absent->what());
     return choose_transport(
-        trial_on_gpu(setup), std::move(backend),
-        {.gin = [&](Backend& on) { return make_gin_transport({setup, on, plain, patience}); },
+        trial_on_gpu(setup), make_backend(Transport::kGin),
+        {.gin = [&](Backend& on) { return make_gin_transport({setup, on, nullptr, patience}); },
          .nccl = make_nccl,
-         .backend = make_backend,
+         .backend = [&] { return make_backend(Transport::kNccl); },
          .await_teardown = await_nccl_tasks});
   } catch (const Error&) {
     plain->abort();
@@ -60,14 +77,20 @@ Joined join_gpus(const NetSetup& setup, Transport demand, const BackendMaker& ma
 
 }  // namespace
 
+bool may_take_gin(const Options& options) {
+  return (options.device.kind == DeviceKind::kCuda || gin_stand_in) &&
+         (options.transport == Transport::kAuto || options.transport == Transport::kGin);
+}
+
 Joined join_nodes(const NetSetup& setup, [[maybe_unused]] Transport demand,
-                  const BackendMaker& make_backend) {
+                  const SizedBackendMaker& make_backend) {
 #if MOEFERRY_WITH_CUDA
   if (setup.device.kind == DeviceKind::kCuda) return join_gpus(setup, demand, make_backend);
 #endif
-  const std::shared_ptr<Backend> backend = make_backend();
-  backend->net = make_host_transport({setup, *backend});
-  return {backend, Transport::kHost};
+  const Transport network = gin_stand_in ? Transport::kGin : Transport::kHost;
+  const std::shared_ptr<Backend> backend = make_backend(network);
+  backend->net = gin_stand_in ? gin_stand_in({setup, *backend}) : make_host_transport({setup, *backend});
+  return {backend, network};
 }
 
 }  // namespace moeferry

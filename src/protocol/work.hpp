@@ -3,7 +3,7 @@
 #include <variant>
 
 #include "protocol/common/params.hpp"
-#include "protocol/internode/step.hpp"
+#include "protocol/internode/trip.hpp"
 #include "protocol/intranode/pass.hpp"
 
 namespace moeferry {
@@ -17,10 +17,12 @@ namespace moeferry {
 ///   ControlParams               common/control.hpp
 ///   Pipelined<...>              intranode/pipelined_dispatch.hpp, pipelined_combine.hpp
 ///   InternodeStep<...>          internode/dispatch.hpp, combine.hpp, control.hpp
+///   TripStep<...>               internode/trip_dispatch.hpp, trip_combine.hpp, trip_control.hpp
 struct Work {
   std::variant<DispatchParams, CombineParams, SumAheadParams, SignalledParams, ControlParams,
                Pipelined<DispatchParams>, Pipelined<CombineParams>, InternodeStep<DispatchParams>,
-               InternodeStep<CombineParams>, InternodeStep<ControlParams>>
+               InternodeStep<CombineParams>, InternodeStep<ControlParams>, TripStep<DispatchParams>,
+               TripStep<CombineParams>, TripStep<ControlParams>>
       params;
 
   CallBase& base() {

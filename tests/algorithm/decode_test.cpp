@@ -1,4 +1,5 @@
-// What a decode step across nodes costs over NCCL, which pads its messages: bytes, rounds and launches.
+// What a decode step across nodes costs over NCCL, which pads its messages, and over GIN: bytes, rounds and
+// launches.
 
 #include <algorithm>
 
@@ -12,10 +13,10 @@ constexpr int kDecodeTopK = 8;
 constexpr std::int64_t kDecodeRow = std::int64_t{2} * kDecodeHidden;
 constexpr std::int64_t kMebibyte = 1 << 20;
 
-Topology equal_nodes(int nodes, int ranks_on_each = 8) {
+Topology equal_nodes(int nodes, int ranks_on_each = 8, Transport network = Transport::kNccl) {
   std::vector<int> labels;
   for (int node = 0; node < nodes; ++node) labels.insert(labels.end(), ranks_on_each, node);
-  return Topology(labels);
+  return Topology(labels, network, network, "this is a test");
 }
 
 /// As deep_ep.Buffer makes them from DeepEP's size hint for `limit` tokens, and from `num_nvl_bytes`.
@@ -46,7 +47,7 @@ struct DecodeCalls {
   void combine(bool split, bool at_home = false) {
     const Ticket ticket = rank.combine(tokens, [&](CombineParams& call, RoutingShape& shape) {
       shape.max_tokens = limit;
-      call.layout = Layout::kSlab;
+      call.layout = shape.layout = Layout::kSlab;
       call.top_k = kDecodeTopK;
       call.hidden = kDecodeHidden;
       call.format.bytes = kDecodeRow;
@@ -90,7 +91,7 @@ TEST(DecodeAcrossNodes, ALinkIsPaddedToOneRowForEachTokenOfTheLimit) {
   for (const int tokens : {1, 128}) {
     RecordedRank rank(low_latency_options(128), equal_nodes(4));
     errors_written_by([&] { DecodeCalls{rank, tokens, 128}.low_latency(true); });
-    const std::int64_t heads = std::int64_t{3} * (rank.state.chunks.notify_bytes + 16);
+    const std::int64_t heads = std::int64_t{3} * (rank.state.chunks.notify_bytes + 32);
     const std::int64_t labels = std::int64_t{2} * label_bytes(kDecodeTopK);
     EXPECT_EQ(rank.net->sent_bytes, 3 * (heads + 128 * (2 * kDecodeRow + 16 + labels)));
     EXPECT_LE(rank.net->sent_bytes, 11'500'000);
@@ -108,6 +109,34 @@ TEST(DecodeAcrossNodes, LowLatencyCallsAreOneRound) {
         expect_one_round_each(rank, 3);
       }
     }
+  }
+}
+
+TEST(DecodeAcrossNodes, OverGinEachCallIsOneKernelAndNoTransfer) {
+  for (const Options& options :
+       {low_latency_options(128), low_latency_options(256, 1024 * kMebibyte), shaped_options(256)}) {
+    const int limit = options.split_tokens == 896 ? 128 : 256;
+    for (const int nodes : {2, 4, 16}) {
+      SCOPED_TRACE(text("a limit of ", limit, " on ", nodes, " nodes"));
+      RecordedRank rank(options, equal_nodes(nodes, 8, Transport::kGin));
+      DecodeCalls calls{rank, 1, limit};
+      calls.low_latency(false);
+      EXPECT_EQ(rank.queued(),
+                (Log{"trip with rows: dispatch", "trip with rows: dispatch", "trip with rows: combine"}));
+      calls.dispatch(kDecodeRow, true), calls.combine(true);
+      EXPECT_EQ(rank.queued(), (Log{"trip with rows: dispatch start", "trip with rows: dispatch finish",
+                                    "trip with rows: combine start", "trip with rows: combine finish"}));
+    }
+  }
+}
+
+TEST(DecodeAcrossNodes, OverGinOneRoundingIsOneTripOnTwoNodesAndElseTakesRounds) {
+  for (const int nodes : {2, 4}) {
+    RecordedRank rank(shaped_options(128), equal_nodes(nodes, 8, Transport::kGin));
+    DecodeCalls{rank, 128, 128}.combine(false, true);
+    const Log queued = rank.queued();
+    EXPECT_EQ(queued.front(), nodes == 2 ? "trip with rows: combine" : "trip: combine");
+    EXPECT_EQ(queued.size(), nodes == 2 ? 1 : 5);
   }
 }
 
@@ -149,8 +178,9 @@ TEST(DecodeAcrossNodes, OneRoundingIsPaddedToARowForEachSlotAndSaysSoOnce) {
   DecodeCalls calls{rank, 128, 128};
   const std::string said = errors_written_by([&] { calls.combine(false, true); });
   expect_one_round_each(rank, 1);
-  EXPECT_EQ(rank.net->sent_bytes, 3 * (rank.state.chunks.notify_bytes + 16 + kDecodeRow * 128 * kDecodeTopK));
-  for (const char* part : {"44040 KB", "11010 KB", "allow_multiple_reduction=True", "MOEFERRY_TRANSPORT=gin"})
+  EXPECT_EQ(rank.net->sent_bytes, 3 * (rank.state.chunks.notify_bytes + 32 + kDecodeRow * 128 * kDecodeTopK));
+  for (const char* part :
+       {"44040 KB", "11010 KB", "allow_multiple_reduction=True", "GIN", "because this is a test"})
     EXPECT_NE(said.find(part), std::string::npos) << said;
   EXPECT_EQ(errors_written_by([&] { calls.combine(false, true); }), "");
 }
@@ -158,7 +188,7 @@ TEST(DecodeAcrossNodes, OneRoundingIsPaddedToARowForEachSlotAndSaysSoOnce) {
 TEST(DecodeAcrossNodes, AFullBatchOnManyNodesIsNotToldToLowerItsLimit) {
   RecordedRank rank(low_latency_options(128), equal_nodes(32));
   const std::string said = errors_written_by([&] { DecodeCalls{rank, 128, 128}.low_latency(true); });
-  EXPECT_NE(said.find("KB of rows. Set MOEFERRY_TRANSPORT=gin"), std::string::npos) << said;
+  EXPECT_NE(said.find("KB of rows. Use GIN"), std::string::npos) << said;
 }
 
 TEST(DecodeAcrossNodes, OnlyPaddingThatDominatesIsReported) {

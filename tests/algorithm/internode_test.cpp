@@ -12,7 +12,7 @@ namespace {
 class AcrossTwoNodes : public ::testing::Test {
  protected:
   static constexpr int kTokens = 1100;
-  static std::int64_t chunk(std::int64_t rows) { return 16 + rows * 16384; }
+  static std::int64_t chunk(std::int64_t rows) { return 32 + rows * 16384; }
   static void after_host_wait(CombineParams& /*call*/, RoutingShape& shape) { shape.host_waited = 1; }
 
   std::string notify(const char* suffix = "") const {
@@ -75,6 +75,19 @@ TEST_F(AcrossTwoNodes, ASplitCallLeavesItsLastRoundOnTheNetworkUntilTheNextCall)
   rank.barrier();
   EXPECT_EQ(rank.queued(),
             (Log{"finish 0", "move, unpack 0, last", "post notify", notify(), "finish 0", "await notify"}));
+}
+
+TEST_F(AcrossTwoNodes, TheLocalPartOfALargeStepLeavesTheLinksSms) {
+  rank.backend->sms = 16;
+  rank.net->steered = true;
+  rank.combine(600);
+  Log moves = rank.queued();
+  std::erase_if(moves, [](const std::string& line) { return !line.starts_with("move"); });
+  EXPECT_EQ(moves, (Log{"move on the link, pack 0", "move locally, pack 0", "move on the link, pack 1",
+                        "move locally, pack 1", "move on the link, unpack 0", "move locally, unpack 0",
+                        "move on the link, unpack 1", "move locally, unpack 1, last"}));
+  rank.combine(3);
+  EXPECT_EQ(rank.queued().back(), "move, unpack 0, last");
 }
 
 TEST(NcclConfig, OnlyAReleaseThatHasTheSettingIsToldOfFewPeers) {

@@ -60,9 +60,16 @@ class RecordingBackend : public FakeBackend {
     const Step& step = call.step;
     if (step.kind != Step::Kind::kMoveRows)
       return step.kind == Step::Kind::kPostNotify ? "post notify" : "await notify";
-    return text("move", step.unpacks >= 0 ? text(", unpack ", step.unpacks) : "",
+    constexpr const char* kParts[] = {"move", "move on the link", "move locally"};
+    return text(kParts[static_cast<int>(step.part)], step.unpacks >= 0 ? text(", unpack ", step.unpacks) : "",
                 step.packs >= 0 ? text(", pack ", step.packs) : "",
                 step.padded_bytes != 0 ? text(" to ", step.padded_bytes) : "", step.last ? ", last" : "");
+  }
+
+  template <class Params>
+  static std::string describe(const TripStep<Params>& call) {
+    return text("trip", call.trip.has_rows ? " with rows: " : ": ",
+                describe(static_cast<const CallBase&>(call)));
   }
 
   Log& log_;
@@ -81,7 +88,10 @@ class RecordingTransport : public NetTransport {
   void halt() noexcept override {}
   bool steered_by_device() const noexcept override { return steered; }
 
+  Puts puts() const noexcept override { return {has_puts ? this : nullptr}; }
+
   bool steered = false;
+  bool has_puts = false;
   std::int64_t sent_bytes = 0;
 
  private:
@@ -104,6 +114,7 @@ class RecordedRank {
     state.chunks = chunks_for(state.options, state.topology, state.layout);
     state.algorithm = make_algorithm(state.topology);
     if (state.spans_nodes()) backend->net = net;
+    net->steered = net->has_puts = topology.network() == Transport::kGin;
     const Group alone = Group::threads(1).front();
     state.lifecycle = Lifecycle::create(0, {{}, alone.state().roster});
     state.lifecycle->start(connect_mesh(alone, {Seconds{15}, {}}), backend);

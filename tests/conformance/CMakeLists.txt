@@ -1,7 +1,7 @@
 add_library(conformance_cases OBJECT
   bad_input_test.cpp bytes_test.cpp handles_test.cpp model_test.cpp modes_test.cpp network_test.cpp
   nodes_test.cpp padded_test.cpp pipeline_test.cpp pool_test.cpp reference_test.cpp sequences_test.cpp
-  shapes_test.cpp sizes_test.cpp suites.cpp weighing_test.cpp)
+  shapes_test.cpp sizes_test.cpp suites.cpp trips_test.cpp weighing_test.cpp)
 target_compile_definitions(conformance_cases PRIVATE MOEFERRY_NODES_PAGE="${PROJECT_SOURCE_DIR}/docs/nodes.md")
 target_link_libraries(conformance_cases PUBLIC moeferry_launch test_networks GTest::gtest)
 # The time goes into the library and the reference, so optimising the cases would only slow the build.

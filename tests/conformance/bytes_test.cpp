@@ -1,6 +1,7 @@
 // The bytes that are handed to the network, against the routing and against the model.
 
 #include <numeric>
+#include <set>
 
 #include "case.hpp"
 #include "model.hpp"
@@ -39,7 +40,7 @@ class Meter {
     const std::uint64_t sent = exchange_.stats().network_bytes - before;
     PerPeer due(rank_.size());
     for (const CallKind call : calls) predict(call, captured, due);
-    for (int peer = 0; peer < rank_.size() && !rank_.on_gpu(); ++peer) {
+    for (int peer = 0; peer < rank_.size() && topology_.network() == Transport::kHost; ++peer) {
       require_equal(rank_.sent_bytes()[peer] - handed_before[peer], due[peer], "the count of bytes for rank ",
                     peer);
     }
@@ -54,7 +55,7 @@ class Meter {
       const auto [source, carrier] = ends(call, peer);
       for (std::int64_t index = 0; carries(carrier, source) && index < scenario().tokens_of(source);
            ++index) {
-        count += slots_at(carrier, {source, index}) > 0 ? 1 : 0;
+        count += rows_at(carrier, {source, index}) > 0 ? 1 : 0;
       }
     }
     return count;
@@ -73,13 +74,15 @@ class Meter {
     return carrier != source && topology_.carrier(source, topology_.node_of(carrier)) == carrier;
   }
 
-  int slots_at(int carrier, Token token) const {
-    int slots = 0;
+  /// The token's distinct rows in the carrier's node.
+  int rows_at(int carrier, Token token) const {
+    std::set<std::int64_t> rows;
     for (int slot = 0; token.index < scenario().tokens_of(token.rank) && slot < scenario().top_k; ++slot) {
       const int holder = reference_.destination(token, slot);
-      slots += holder >= 0 && topology_.node_of(holder) == topology_.node_of(carrier) ? 1 : 0;
+      if (holder >= 0 && topology_.node_of(holder) == topology_.node_of(carrier))
+        rows.insert(has_expert_rows(scenario().layout) ? reference_.expert(token, slot) : holder);
     }
-    return slots;
+    return static_cast<int>(rows.size());
   }
 
   Load load_of(CallKind call) const {
@@ -94,7 +97,7 @@ class Meter {
       const std::int64_t row = s.combine_width() * size_of(s.combine_dtype);
       const bool at_home = s.reduction == Reduction::kAtHome;
       return model_.combine(row, s.fp8_wire ? model::fp8_wire_row(s.combine_width()) : row, s.top_k, at_home,
-                            at_home && !s.combines_rank_rows());
+                            at_home && !s.combines_rank_rows(), !has_expert_rows(s.layout));
     }
     const QuantizedRow sample = reference_.delivered({0, 0});
     const std::int64_t row = std::ssize(sample.values);
@@ -108,17 +111,27 @@ class Meter {
     return waits ? model::kExactIfHostWaits : model::kExactIfBlind;
   }
 
+  std::int64_t notify_bytes(CallKind call, bool captured) const {
+    const Scenario& s = scenario();
+    const bool plans = call == CallKind::kDispatch;
+    // The CPU waits in any call of rounds.
+    const bool waits = (plans && s.host_wait && !s.split) ||
+                       (!rank_.on_gpu() && !captured && !model_.is_one_trip(load_of(call), s.max_tokens()));
+    if (topology_.network() != Transport::kGin || waits) return model_.notify_bytes();
+    return Model::short_notify_bytes(plans ? rank_.size() + s.experts : 0, s.tokens_of(rank_.index()));
+  }
+
   void predict(CallKind call, bool captured, PerPeer& due) const {
     const Load load = load_of(call);
     const std::int64_t tokens = scenario().max_tokens();
     for (int peer = 0; peer < rank_.size(); ++peer) {
-      if (carries(peer, rank_.index())) due[peer] += model_.notify_bytes();
+      if (carries(peer, rank_.index())) due[peer] += notify_bytes(call, captured);
       const auto [source, carrier] = ends(call, peer);
       if (!carries(carrier, source)) continue;
       std::int64_t rows = 0;
       for (std::int64_t index = 0; index < tokens; ++index) {
         const bool exact = index / model_.round_tokens(load) < exact_rounds(captured);
-        rows += exact ? std::min(slots_at(carrier, {source, index}), load.most_rows) : load.most_rows;
+        rows += exact ? std::min(rows_at(carrier, {source, index}), load.most_rows) : load.most_rows;
       }
       due[peer] += model_.chunks(load, tokens, rows);
     }
@@ -165,6 +178,35 @@ CONFORMANCE_CASE(BytesAreOneRowForEachTokenAndNode, .ranks = 4, .suites = kGlooN
   });
 }
 
+// The limits are those that SGLang and vLLM pass.
+CONFORMANCE_CASE(BytesOfADecodeStepOverGinAreTheRealRows, .ranks = 4, .suites = kPutNodes | kCudaNodes,
+                 .nodes = {Nodes::kHalves}) {
+  constexpr std::int64_t kHidden = 7168;
+  for (const std::int64_t limit : {128, 256}) {
+    const std::vector<Scenario> all{{.tokens = {1, 0, 17, limit},
+                                     .experts = 256,
+                                     .top_k = 8,
+                                     .hidden = kHidden,
+                                     .quantize = Quantize::kFp8,
+                                     .host_wait = false,
+                                     .tight_capacity = true,
+                                     .split = limit == 256}};
+    rank.with_exchange(options_for(all, rank.size()), [&](Exchange& exchange) {
+      if (exchange.topology().network() != Transport::kGin) return;
+      RoundTrip trip(rank, exchange, all.front());
+      Meter meter(rank, exchange, trip);
+      const auto check_overhead = [&](CallKind call, std::int64_t row, const std::function<void()>& work) {
+        const auto sent = static_cast<double>(meter.check({call}, [&] { work(), trip.finish(); }));
+        const auto payload = static_cast<double>(meter.pairs(call) * row);
+        require(sent >= payload && sent <= 1.05 * payload + 1000, sent, " bytes were sent for ", payload);
+      };
+      check_overhead(CallKind::kDispatch, kHidden + kHidden / 32, [&] { trip.dispatch(); });
+      check_overhead(CallKind::kCombine, 2 * kHidden, [&] { trip.combine(); });
+      both_checks(trip);
+    });
+  }
+}
+
 void check_bytes_of_every_mode(Rank& rank) {
   const Scenario plain{
       .tokens = {19, 0, 33}, .experts = 12, .top_k = 3, .hidden = 333, .routing = Routing::kSparse};
@@ -173,6 +215,13 @@ void check_bytes_of_every_mode(Rank& rank) {
   encoded.fp8_wire = true;
   std::vector<Scenario> all = in_every_mode(plain);
   append(all, in_some_modes(encoded, 0));
+  for (const Layout layout : {Layout::kExpert, Layout::kRank}) {
+    all.push_back({.tokens = {19, 7},
+                   .top_k = 5,
+                   .routing = Routing::kRepeats,
+                   .layout = layout,
+                   .reduction = Reduction::kAtHome});
+  }
   rank.with_exchange(options_for(all, rank.size()), [&](Exchange& exchange) {
     for_each_trip(rank, exchange, all, [&](RoundTrip& trip) {
       Meter meter(rank, exchange, trip);
@@ -192,7 +241,7 @@ void check_bytes_of_every_mode(Rank& rank) {
 }
 
 CONFORMANCE_CASE(BytesFollowTheModel, .ranks = 4, .suites = kNodes) { check_bytes_of_every_mode(rank); }
-CONFORMANCE_CASE(BytesFollowTheModelOnUnevenNodes, .ranks = 6, .suites = kGlooNodes,
+CONFORMANCE_CASE(BytesFollowTheModelOnUnevenNodes, .ranks = 6, .suites = kGlooNodes | kPutNodes,
                  .nodes = {Nodes::kUneven}) {
   check_bytes_of_every_mode(rank);
 }
@@ -220,6 +269,18 @@ CONFORMANCE_CASE(SeveralRounds, .suites = kNodes) {
                              .fp8_wire = true},
                             1));
   for (Scenario& s : all) s.zero_copy = s.zero_copy_combine = false;
+  check_rounds(rank, all, 16 << 10, 5);
+}
+
+// Ranks decide for themselves whether the local part of a step is a kernel of its own.
+CONFORMANCE_CASE(SeveralRoundsWithLocalPasses, .suites = kNodes) {
+  std::vector<Scenario> all = in_every_mode({.tokens = {90, 0, 31, 64},
+                                             .top_k = 3,
+                                             .hidden = 500,
+                                             .routing = Routing::kRepeats,
+                                             .biases = 1,
+                                             .local_sms = {3, 0, 2, 1}});
+  std::erase_if(all, [](const Scenario& s) { return s.zero_copy || s.layout == Layout::kSlab; });
   check_rounds(rank, all, 16 << 10, 5);
 }
 

@@ -24,8 +24,9 @@ enum Suites : unsigned {
   kGlooNodes = 32,    ///< CPU processes on nodes.
   kMpiNodes = 64,     ///< CPU processes on nodes, under mpirun.
   kCudaNodes = 128,   ///< Processes on nodes, joined by the engine that MOEFERRY_TRANSPORT names.
+  kPutNodes = 256,    ///< As kThreadNodes, with a stand-in for transport gin.
   kThreads = kCpuThreads | kCudaThreads,
-  kCpuNodes = kThreadNodes | kGlooNodes | kMpiNodes,
+  kCpuNodes = kThreadNodes | kPutNodes | kGlooNodes | kMpiNodes,
   kNodes = kCpuNodes | kCudaNodes,
   kOneNode = kThreads | kCpuProcesses | kCudaProcesses,
   /// Processes that share a GPU take milliseconds for each wait, so only some cases run that way.

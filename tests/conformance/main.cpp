@@ -5,6 +5,7 @@
 #include <future>
 
 #include "networks/gloo_network.hpp"
+#include "networks/put_network.hpp"
 #include "networks/thread_network.hpp"
 #include "suites.hpp"
 
@@ -21,6 +22,7 @@ struct Suite {
 constexpr Suite kSuites[] = {{"CpuThreads", kCpuThreads, DeviceKind::kCpu, false},
                              {"CpuProcesses", kCpuProcesses, DeviceKind::kCpu, true},
                              {"ThreadNodes", kThreadNodes, DeviceKind::kCpu, false},
+                             {"PutNodes", kPutNodes, DeviceKind::kCpu, false},
                              {"GlooNodes", kGlooNodes, DeviceKind::kCpu, true},
                              {"CudaThreads", kCudaThreads, DeviceKind::kCuda, false},
                              {"CudaProcesses", kCudaProcesses, DeviceKind::kCuda, true},
@@ -78,6 +80,8 @@ class CaseTest : public testing::Test {
  private:
   std::string on_threads(std::chrono::seconds limit) const {
     const ScopedVariable variable(sitting_.test->needs);
+    std::optional<StandInForGin> gin;
+    if (suite_.bit == kPutNodes) gin.emplace();
     const std::vector<Network> networks = thread_networks(sitting_.ranks);
     const auto place = [&](Seat& seat) {
       sitting_.place(seat);

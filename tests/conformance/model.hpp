@@ -11,7 +11,7 @@
 namespace moeferry::verify::model {
 
 inline constexpr std::int64_t kMiB = 1 << 20;
-inline constexpr std::int64_t kChunkHead = 16;
+inline constexpr std::int64_t kChunkHead = 32;
 inline constexpr std::int64_t kSplitRound = 24 * kMiB;
 
 // The rounds of a call whose chunks hold only the rows that are due. Later ones have room for every token.
@@ -27,9 +27,10 @@ constexpr std::int64_t arena_row(std::int64_t bytes) { return up(bytes, bytes >=
 /// What a call moves for one token on one link.
 struct Load {
   std::int64_t row;          ///< With its scales, label and padding.
-  int most_rows = 1;         ///< top_k with the reduction at home.
+  int most_rows = 1;         ///< More with the reduction at home.
   std::int64_t landing = 0;  ///< Bytes that a carrier gathers from its node.
   bool split = false;
+  std::int64_t kept = 0;  ///< The most bytes of biases and weights.
 };
 
 class Model {
@@ -50,22 +51,40 @@ class Model {
     return up(4 * (std::int64_t{296} + topology_.ranks() + std::max(1024, options_.num_experts)), 16);
   }
 
+  /// Over GIN and with no host wait. Only a dispatch has `counts`, and `tokens` are the sender's.
+  static std::int64_t short_notify_bytes(std::int64_t counts, std::int64_t tokens) {
+    return 160 + up(counts * (tokens < 256 ? 1 : tokens < 65536 ? 2 : 4), 16);
+  }
+
+  /// Whether a call with no host wait and that limit on tokens is one trip.
+  bool is_one_trip(const Load& load, std::int64_t tokens) const {
+    return rounds(load, tokens) == 1 && tokens * load.most_rows * load.row <= trip_ &&
+           (!load.split || tokens * load.kept <= kept_);
+  }
+
   /// Of one rank, without zero-copy slots.
   std::int64_t memory() const {
     const std::int64_t ranks = topology_.ranks();
     const std::int64_t control = ranks * (133'680 + 16 * ranks);
-    return up(control + boxes_ * (2 * notify_bytes() + 4 * chunk_ + landing_), 2 * kMiB);
+    const std::int64_t trips = trip_ == 0 ? 0 : 10 * boxes_ * (notify_bytes() + trip_) + 2 * kept_;
+    return up(control + boxes_ * (2 * notify_bytes() + 4 * chunk_ + landing_) + trips, 2 * kMiB);
   }
 
   static Load repeat(std::int64_t row, std::int64_t scales) { return {up(row, 16) + up(scales, 16)}; }
   static Load dispatch(std::int64_t row, std::int64_t scales, int top_k) {
     return {repeat(row, scales).row + label(top_k)};
   }
-  /// `wire` is `row` unless it goes as FP8. With `by_slot`, ranks do not add up their own rows.
-  Load combine(std::int64_t row, std::int64_t wire, int top_k, bool at_home = false,
-               bool by_slot = false) const {
-    return {up(wire, 16), at_home ? top_k : 1,
-            arena_row(row) * (by_slot ? top_k : std::min<std::int64_t>(top_k, largest_node_))};
+  /// `wire` is `row` unless it goes as FP8. With `by_slot`, ranks do not add up their own rows. `by_rank`
+  /// says that the dispatch had a row for each token and rank.
+  Load combine(std::int64_t row, std::int64_t wire, int top_k, bool at_home = false, bool by_slot = false,
+               bool by_rank = false) const {
+    const int holders = std::min(top_k, static_cast<int>(largest_node_));
+    return {.row = up(wire, 16),
+            .most_rows = !at_home  ? 1
+                         : by_rank ? holders
+                                   : top_k,
+            .landing = arena_row(row) * (by_slot ? top_k : holders),
+            .kept = 2 * up(row, 16) + 4 * top_k};
   }
 
   std::int64_t round_tokens(const Load& load) const {
@@ -132,6 +151,9 @@ class Model {
     tokens = std::min({tokens, kSplitRound / row, 2048 * kMiB / boxes_ / (4 * row + terms)});
     chunk_ = std::max(chunk_, tokens * row);
     landing_ = std::max(landing_, tokens * terms);
+    if (topology_.network() != Transport::kGin) return;
+    trip_ = std::max(tokens * row, std::min(chunk_, 288 * kMiB / 10 / boxes_));
+    kept_ = std::max(2 * tokens * row, kMiB);
   }
 
   Options options_;
@@ -140,6 +162,8 @@ class Model {
   std::int64_t boxes_ = 0;
   std::int64_t chunk_ = 0;
   std::int64_t landing_ = 0;
+  std::int64_t trip_ = 0;
+  std::int64_t kept_ = 0;
 };
 
 }  // namespace moeferry::verify::model

@@ -70,7 +70,18 @@ CONFORMANCE_CASE(NodesThatGetNoTokens, .ranks = 4, .suites = kNodes, .nodes = kT
   run_scenarios(rank, all);
 }
 
-// The input is free once the start has run, and the next call finishes it. It needs no `split_tokens`.
+// Several blocks share the plan for each node, and some have no part.
+CONFORMANCE_CASE(ALargeBatchOnManyBlocks, .suites = kNodes) {
+  run_scenarios(rank, in_some_modes({.tokens = {700, 257, 3, 300},
+                                     .top_k = 3,
+                                     .hidden = 16,
+                                     .routing = Routing::kRepeats,
+                                     .sms = {5, 9}},
+                                    0));
+}
+
+// The input is free once the start has run, and the next call finishes it. It needs no `split_tokens`. Over
+// GIN the start does not wait; see trips_test.cpp.
 CONFORMANCE_CASE(SplitStartWaitsForThePeers, .suites = kNodes) {
   constexpr std::chrono::milliseconds kLateness{50};
   rank.with_exchange({.num_experts = 8, .hidden = 64, .top_k = 2, .max_tokens = 17}, [&](Exchange& exchange) {
@@ -82,6 +93,7 @@ CONFORMANCE_CASE(SplitStartWaitsForThePeers, .suites = kNodes) {
       const Matrix input = start();
       rank.queue().fill(input.data, 0xff, input.rows * input.cols * size_of(input.dtype));
       rank.queue().synchronize();
+      if (exchange.topology().network() == Transport::kGin) return;
       require(std::chrono::steady_clock::now() - began >= kLateness, "the start ended before rank 1 called");
     };
     start_with_rank_1_late([&] { return trip.dispatch(), trip.dispatch_args().x; });
@@ -139,6 +151,7 @@ CONFORMANCE_CASE(DemandsAcrossNodes, .suites = kNodes) {
   const Scenario scenario;
   Options options = options_for({&scenario, 1}, rank.size());
   options.maskable = true;
+  options.transport = rank.on_gpu() ? Transport::kNccl : Transport::kHost;
   require_no_exchange(rank, options, "maskable");
   options.maskable = false;
   const std::vector<Transport> unfit =

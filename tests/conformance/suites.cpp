@@ -4,6 +4,8 @@
 #include <bit>
 #include <cstdlib>
 
+#include "net/transports.hpp"
+
 namespace moeferry::verify {
 namespace {
 
@@ -22,6 +24,7 @@ std::vector<Nodes> nodes_for(const std::string& name, Suites suite) {
 }
 
 std::string engine_for(DeviceKind device) {
+  if (device == DeviceKind::kCpu && gin_stand_in) return "gin";
   const char* asked = std::getenv("MOEFERRY_TRANSPORT");
   if (asked != nullptr && *asked != '\0' && asked != std::string_view("auto")) return asked;
   if (device == DeviceKind::kCpu) return "host";

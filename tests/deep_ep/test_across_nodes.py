@@ -1,5 +1,6 @@
 """What changes for DeepEP's callers on several nodes. The other files run their usual calls there."""
 
+import os
 from unittest import mock
 
 import deep_ep
@@ -10,7 +11,14 @@ from contract_batch import Batch, replayable, same_bits
 from deep_ep.utils import refs
 from deep_ep.utils.math import calc_diff
 from ranks import nodes_of_ranks, on, on_four_ranks
-from test_low_latency_callers import LIMIT, answers, check_slabs, check_weighted_sum
+from test_low_latency_callers import (
+    LIMIT,
+    answers,
+    check_slabs,
+    check_weighted_sum,
+    masked_ranks,
+    round_trip_without,
+)
 from test_low_latency_callers import make_buffer as make_low_latency_buffer
 from test_v1_callers import LAYOUT_NAMES, plan
 from test_v2_callers import make_buffer
@@ -105,8 +113,28 @@ def test_v1_internode_and_low_latency_calls(device):
     rows, out = replayable(step, device)()
     check_slabs(batch, rows, batch.all_x)
     check_weighted_sum(batch, out)
-    with pytest.raises(moeferry.InvalidArgument, match="enable_shrink needs all ranks on one node"):
+    with (
+        mock.patch.dict(os.environ, MOEFERRY_TRANSPORT="nccl" if device == "cuda" else "host"),
+        pytest.raises(moeferry.InvalidArgument, match="enable_shrink needs GPUs with transport gin"),
+    ):
         make_low_latency_buffer(batch, enable_shrink=True)
+
+
+@pytest.mark.skipif("NCCL_GIN_PLUGIN" not in os.environ, reason="tests/gin/run starts this")
+@on("cuda:aba")
+def test_vllm_masks_a_silent_rank_of_another_node_and_takes_it_back(device):
+    batch = Batch(device)
+    with mock.patch.dict(os.environ, MOEFERRY_TIMEOUT="6"):
+        buffer = make_low_latency_buffer(batch, enable_shrink=True)
+    assert buffer.runtime.exchange.topology.network == "gin"
+    round_trip_without(-1, buffer, batch)
+    if batch.rank != 2:
+        round_trip_without(2, buffer, batch)
+        assert masked_ranks(buffer, device) == [0, 0, 1]
+    dist.barrier()
+    buffer.low_latency_clean_mask_buffer()
+    round_trip_without(-1, buffer, Batch(device))
+    assert masked_ranks(buffer, device) == [0, 0, 0]
 
 
 @on("cpu:aabb", "cuda:aabb")

@@ -37,9 +37,10 @@ def answers(batch):
     return batch.expert_answers(local * slab, range(0, local * slab, slab)).view(local, slab, -1)
 
 
-def check_weighted_sum(batch, out, without_rank=-1):
+def check_weighted_sum(batch, out, without_rank=-1, maskable=False):
     if len(set(nodes_of_ranks())) > 1 and batch.top_k > 1:
-        same_bits(out, batch.combined(weights=batch.all_weights))
+        weights = batch.all_weights.where(batch.all_owners != without_rank, 0)
+        same_bits(out, batch.combined(weights=weights, per_node=not maskable))
         return
     counted = (batch.all_owners >= 0) & (batch.all_owners != without_rank)
     exact = (batch.all_y.double() * batch.all_weights.where(counted, 0)[:, :, None]).sum(1)
@@ -144,9 +145,8 @@ def round_trip_without(rank, buffer, batch):
     rows, counts, handle, _, _ = buffer.low_latency_dispatch(batch.x, batch.ids, LIMIT, 12, use_fp8=False)
     assert counts.tolist() == [int(keep.sum()) for keep in kept]
     check_slabs(batch, rows, batch.all_x)
-    check_weighted_sum(
-        batch, buffer.low_latency_combine(answers(batch), batch.ids, batch.weights, handle)[0], rank
-    )
+    out, _, _ = buffer.low_latency_combine(answers(batch), batch.ids, batch.weights, handle)
+    check_weighted_sum(batch, out, rank, maskable=True)
 
 
 @on_one_node

@@ -3,7 +3,8 @@ target_link_libraries(failure_support PUBLIC moeferry_verify GTest::gtest GTest:
 
 add_executable(failure_test
   arguments_test.cpp calls_test.cpp chaos_test.cpp cleanup_test.cpp close_in_call_test.cpp close_test.cpp
-  construction_test.cpp fabric_test.cpp faults_test.cpp fork_test.cpp graphs_test.cpp masks_test.cpp namespaces_test.cpp
+  construction_test.cpp fabric_test.cpp faults_test.cpp fork_test.cpp graphs_test.cpp masks_nodes_test.cpp
+  masks_test.cpp namespaces_test.cpp
   network_maker_test.cpp nodes_test.cpp real_nccl_test.cpp recovery_test.cpp watchdog_test.cpp shrink_test.cpp
   signals_test.cpp sleep_test.cpp tcp_test.cpp topology_test.cpp vote_test.cpp)
 target_include_directories(failure_test PRIVATE ..)

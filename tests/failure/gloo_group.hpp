@@ -1,6 +1,7 @@
 #pragma once
 
 #include <csignal>
+#include <cstdlib>
 #include <functional>
 #include <string>
 
@@ -19,6 +20,13 @@ inline Group group_with_gloo(const Member& me, const Ranks& ranks = {},
   group.set_network(verify::gloo_network(group.rank(), group.size(), me.all_gather(ranks), address));
   me.meet(ranks);
   return group;
+}
+
+/// Ranks of one GPU can share a communicator only if NCCL takes them for different hosts.
+inline void pose_as_a_host(const Member& me) {
+  setenv("NCCL_HOSTID", ("rank-" + std::to_string(me.rank)).c_str(), 1);
+  setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+  setenv("NCCL_IB_DISABLE", "1", 0);
 }
 
 }  // namespace moeferry::testing

@@ -62,6 +62,28 @@ TEST_P(Masks, LiftingAMaskOnOneRankLeavesRanksThatAreInStepSo) {
   });
 }
 
+// Only rank 0 still expects rank 2. Rank 1's deadline falls after rank 0 has given up, and before it has
+// caught up.
+TEST_P(Masks, ARankThatHasJustMaskedAnotherGetsTimeToCatchUp) {
+  run(3, [](const Member& me, Traffic& traffic) {
+    Options options = traffic.options(2);
+    options.maskable = true;
+    me.meet();
+    Exchange exchange(me.group(), options);
+    me.meet();
+    if (me.rank == 1) exchange.set_masked(2, true, traffic.queue().stream());
+    if (me.rank != 2) {
+      if (me.rank == 1) sleep_seconds(0.1);
+      traffic.dispatch(exchange, Mode::kSplit);
+      traffic.queue().synchronize();
+      if (me.rank == 0) sleep_seconds(0.3);
+      traffic.combine(exchange, Mode::kSplit);
+      traffic.verify(exchange, exchange.experts_of(2));
+    }
+    me.meet();
+  });
+}
+
 TEST_P(Masks, TheLateRowsOfAMaskedRankLandInNoLaterCall) {
   run(2, [](const Member& me, Traffic& traffic) {
     Exchange exchange = maskable_exchange(me, traffic);

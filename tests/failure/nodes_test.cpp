@@ -8,6 +8,7 @@
 #include "core/net_transport.hpp"
 #include "core/text.hpp"
 #include "gloo_group.hpp"
+#include "networks/put_network.hpp"
 #include "system/os.hpp"
 #include "traffic.hpp"
 #include "verify/nodes.hpp"
@@ -18,6 +19,7 @@ namespace {
 struct Cluster {
   DeviceKind kind;
   verify::Nodes nodes;
+  bool puts = false;  ///< CPU ranks have a stand-in for transport gin.
 };
 
 class AcrossNodes : public ::testing::TestWithParam<Cluster> {
@@ -45,12 +47,9 @@ class AcrossNodes : public ::testing::TestWithParam<Cluster> {
   /// Each rank starts with an exchange that has made one round trip.
   static void run(double timeout, const std::function<void(const Member&, Traffic&, Exchange&)>& body) {
     run_job(kRanks, [&](const Member& me) {
-      if (on_gpu()) {
-        // Ranks of one GPU can share a communicator only if NCCL takes them for different hosts.
-        setenv("NCCL_HOSTID", text("rank-", me.rank).c_str(), 1);
-        setenv("NCCL_SOCKET_IFNAME", "lo", 0);
-        setenv("NCCL_IB_DISABLE", "1", 0);
-      }
+      if (on_gpu()) pose_as_a_host(me);
+      std::optional<verify::StandInForGin> gin;
+      if (GetParam().puts) gin.emplace();
       Traffic traffic(GetParam().kind, me.rank);
       Exchange exchange = construct(me, traffic, timeout);
       ASSERT_EQ(exchange.topology().nodes(), GetParam().nodes == verify::Nodes::kEachAlone ? kRanks : 2);
@@ -279,15 +278,20 @@ TEST_P(AcrossNodes, AMismatchOrARejectionLeavesTheExchangeUsable) {
 
 constexpr Cluster kCpuHalves{DeviceKind::kCpu, verify::Nodes::kHalves};
 constexpr Cluster kCpuLastApart{DeviceKind::kCpu, verify::Nodes::kLastApart};
+constexpr Cluster kPutHalves{DeviceKind::kCpu, verify::Nodes::kHalves, true};
 constexpr Cluster kGpuHalves{DeviceKind::kCuda, verify::Nodes::kHalves};
 
 std::string name_cluster(const ::testing::TestParamInfo<Cluster>& test) {
-  return (test.param.kind == DeviceKind::kCpu ? "Cpu" : "Gpu") + describe(test.param.nodes, 4);
+  return (test.param.puts                       ? "Puts"
+          : test.param.kind == DeviceKind::kCpu ? "Cpu"
+                                                : "Gpu") +
+         describe(test.param.nodes, 4);
 }
 
-INSTANTIATE_TEST_SUITE_P(, AcrossNodes, ::testing::Values(kCpuHalves, kCpuLastApart, kGpuHalves),
+INSTANTIATE_TEST_SUITE_P(, AcrossNodes, ::testing::Values(kCpuHalves, kCpuLastApart, kPutHalves, kGpuHalves),
                          name_cluster);
-INSTANTIATE_TEST_SUITE_P(, SplitAcrossNodes, ::testing::Values(kCpuHalves, kGpuHalves), name_cluster);
+INSTANTIATE_TEST_SUITE_P(, SplitAcrossNodes, ::testing::Values(kCpuHalves, kPutHalves, kGpuHalves),
+                         name_cluster);
 
 // A barrier takes 6 of NCCL's 2048 entries for transfers, and its proxy returns none once it has met the
 // death.

@@ -451,6 +451,21 @@ TEST_P(SleepAcrossNodes, AnArenaThatNcclMayHaveRegisteredStays) {
   });
 }
 
+TEST_P(SleepAcrossNodes, AReplayOnOneRankIsLoggedAndDoesNotHang) {
+  run([](const Member& me, Traffic& traffic, Exchange& exchange) {
+    const StandardError log;
+    const std::function<void()> step = traffic.capture_step(exchange);
+    exchange.sleep();
+    me.meet();
+    if (me.rank == 1) {
+      step();
+      EXPECT_TRUE(traffic.output_is_nan());
+      EXPECT_TRUE(log.will_say("rank 1 replayed a CUDA graph while the exchange was asleep"));
+    }
+    EXPECT_TRUE(fails([&] { exchange.wake(); }, Status::kAborted, {1}, {"replayed", "asleep"}));
+  });
+}
+
 MOEFERRY_ON_EACH_DEVICE(SleepAcrossNodes);
 
 }  // namespace

@@ -209,17 +209,17 @@ class GinChoice : public testing::Test {
     printed = testing::internal::GetCapturedStderr();
   }
 
-  void expect_fall_back(const std::string& reason, std::size_t arenas) const {
+  void expect_fall_back(const std::string& reason) const {
     for (const Chooser& rank : ranks) {
       rank.expect_clean();
       EXPECT_EQ(rank.joined.network, Transport::kNccl);
       EXPECT_EQ(rank.joined.host_wait_network, Transport::kNccl);
       EXPECT_NE(rank.joined.why_not_gin.find(reason), std::string::npos) << rank.joined.why_not_gin;
       EXPECT_EQ(rank.joined.why_not_gin, ranks[0].joined.why_not_gin);
-      EXPECT_EQ(rank.arenas.size(), arenas);
-      EXPECT_EQ(rank.log, arenas == 2 ? "gone " : "");
+      EXPECT_EQ(rank.arenas.size(), 2U);
+      EXPECT_EQ(rank.log, "gone ");
     }
-    EXPECT_EQ(std::ranges::count(printed, '\n'), arenas == 2 ? 1 : 0) << printed;
+    EXPECT_EQ(std::ranges::count(printed, '\n'), 1) << printed;
   }
 
   /// Unequal nodes, so that some links carry tokens in one direction only.
@@ -248,35 +248,35 @@ TEST_F(GinChoice, TakesGinAfterATrialOfEveryLinkAndLeavesNoTrace) {
   EXPECT_EQ(printed, "");
 }
 
-TEST_F(GinChoice, FallsBackQuietlyOnTheSameArenaIfOneRankLacksGin) {
+TEST_F(GinChoice, FallsBackIfOneRankLacksGin) {
   choose(Flaw::kAbsent);
-  expect_fall_back("rank 1: no back end", 1);
+  expect_fall_back("rank 1: no back end");
 }
 
 TEST_F(GinChoice, FallsBackIfOnlySomeRanksCanMakeGin) {
   choose(Flaw::kHalfMade);
-  expect_fall_back("rank 1: no stream", 2);
+  expect_fall_back("rank 1: no stream");
 }
 
 TEST_F(GinChoice, FallsBackIfOneBitIsWrong) {
   choose(Flaw::kCorrupts);
-  expect_fall_back("rank 3: the trial of GIN failed: byte 131071 of the 131072 that rank 1 sent is wrong", 2);
+  expect_fall_back("rank 3: the trial of GIN failed: byte 131071 of the 131072 that rank 1 sent is wrong");
 }
 
 TEST_F(GinChoice, FallsBackIfASignalComesWithoutItsData) {
   choose(Flaw::kSendsNoData);
-  expect_fall_back("that rank 1 sent is wrong", 2);
+  expect_fall_back("that rank 1 sent is wrong");
 }
 
 TEST_F(GinChoice, FallsBackOnAnErrorOfTheNetworkWithoutWaitingForTheDeadline) {
   choose(Flaw::kReports);
-  expect_fall_back("rank 1: the trial of GIN failed: the cable is out", 2);
+  expect_fall_back("rank 1: the trial of GIN failed: the cable is out");
 }
 
 TEST_F(GinChoice, FallsBackAtTheDeadlineWhereNoLatePutCanReach) {
   choose(Flaw::kLosesAPut);
   for (const Chooser& rank : ranks) std::memset(rank.arenas[0].first.get(), 0xff, rank.arenas[0].second);
-  expect_fall_back("the trial of GIN did not end within 0.25 s", 2);
+  expect_fall_back("the trial of GIN did not end within 0.25 s");
 }
 
 TEST_F(GinChoice, AnInterruptionIsNoReasonToFallBack) {

@@ -31,7 +31,7 @@ TEST(GinLinks, EveryChunkHasSignalsOfItsOwnOnWhichBothEndsAgree) {
         const GinLinks theirs(topology, peer);
         EXPECT_EQ(links.to(peer).there, theirs.to(rank).here);
         EXPECT_EQ(links.signals_per_context(), theirs.signals_per_context());
-        EXPECT_LT(links.to(peer).here * GinLinks::kSignalsPerLink, links.signals_per_context());
+        EXPECT_LT(links.to(peer).here * GinLinks::kRoundSignals, links.first_trip_signal());
         numbers.insert(links.to(peer).here);
       }
       EXPECT_EQ(numbers.size(), peers.size());
@@ -41,9 +41,14 @@ TEST(GinLinks, EveryChunkHasSignalsOfItsOwnOnWhichBothEndsAgree) {
 }
 
 TEST(GinLinks, AThousandRanksFitTheSignalsOfOneEfaCard) {
-  const GinLinks few(even_nodes(32, 8), 0);
+  const GinLinks few(even_nodes(16, 8), 0);
   EXPECT_EQ(few.stripes(), 2);
-  EXPECT_EQ(few.contexts() * few.signals_per_context(), 248);
+  EXPECT_EQ(few.contexts() * few.signals_per_context(), 240);
+  const GinLinks most_with_trips(even_nodes(52, 8), 0);
+  EXPECT_TRUE(most_with_trips.has_trips());
+  EXPECT_EQ(most_with_trips.contexts() * most_with_trips.signals_per_context(), 510);
+  EXPECT_FALSE(GinLinks(even_nodes(53, 8), 0).has_trips());
+  EXPECT_TRUE(GinLinks(even_nodes(64, 1), 0, true).has_trips());
   const GinLinks many(even_nodes(128, 8), 0);
   EXPECT_EQ(many.stripes(), 1);
   EXPECT_EQ(many.contexts() * many.signals_per_context(), 508);

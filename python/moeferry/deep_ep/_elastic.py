@@ -12,7 +12,7 @@ from moeferry.deep_ep import _domains
 from moeferry.deep_ep import _elastic_calls as calls
 from moeferry.deep_ep._ep_handle import EPHandle
 from moeferry.deep_ep._events import EventHandle, EventOverlap
-from moeferry.deep_ep._runtime import Rows, Runtime, alive, round_up
+from moeferry.deep_ep._runtime import Rows, Runtime, Sleeper, alive, round_up
 
 _SIZE_STEP = 2 << 20
 _TOP_K_IF_UNKNOWN = 32
@@ -27,7 +27,7 @@ def _size_hint(ranks: int, max_tokens: int, hidden: int, top_k: int) -> int:
     return round_up(arena_bytes_for(ranks, **_sizing(max_tokens, hidden, top_k)), _SIZE_STEP)
 
 
-class ElasticBase:
+class ElasticBase(Sleeper):
     def __init__(
         self,
         group: dist.ProcessGroup,

@@ -56,7 +56,7 @@ MOEFERRY_HD void add_relaxed(Word* at, Word value) {
 MOEFERRY_HD void fence_system() { __threadfence_system(); }
 
 // These act on a block's workspace.
-MOEFERRY_HD void block_or(std::uint32_t* at, std::uint32_t bits) { atomicOr(at, bits); }
+MOEFERRY_HD std::uint32_t block_or(std::uint32_t* at, std::uint32_t bits) { return atomicOr(at, bits); }
 MOEFERRY_HD void block_max(int* at, int value) { atomicMax(at, value); }
 MOEFERRY_HD int block_load(const int* at) { return *static_cast<const volatile int*>(at); }
 
@@ -79,8 +79,8 @@ inline void add_relaxed(Word* at, Word value) {
 }
 inline void fence_system() {}
 
-inline void block_or(std::uint32_t* at, std::uint32_t bits) {
-  std::atomic_ref(*at).fetch_or(bits, std::memory_order_relaxed);
+inline std::uint32_t block_or(std::uint32_t* at, std::uint32_t bits) {
+  return std::atomic_ref(*at).fetch_or(bits, std::memory_order_relaxed);
 }
 inline int block_load(const int* at) { return __atomic_load_n(at, __ATOMIC_RELAXED); }
 inline void block_max(int* at, int value) {

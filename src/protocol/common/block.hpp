@@ -12,6 +12,7 @@
 //   admit_next_kernel()          says that this block will wait for no peer any more
 //   now(), doorbell(), pause(polls, doorbell), wake()       for waiting; see wait.hpp
 //   trap()                       ends the CUDA context, or the process; see alarm.hpp
+//   puts(port)                   the PutPort, or its like, that Puts::port points to; only for trips
 //   prefetch(address)            a hint
 //   fill(data, bytes, value)     memset by the whole block
 //   scatter(job, scratch), weigh(job), reduce(job, scratch) see rows.hpp
@@ -29,7 +30,8 @@ namespace moeferry {
 struct Peer {
   Word awaited_since;  ///< When the block first missed this rank's header, or 0.
   int masked;
-  int blame;  ///< A Blame.
+  int blame;        ///< A Blame.
+  int was_stalled;  ///< In a screen: it was itself waiting, late in the wait for it.
 
   // From this rank's header.
   int tokens;
@@ -87,8 +89,9 @@ inline constexpr int kLeastMoverBytes = 72 << 10;
 
 /// The size of the tables at the start of a workspace, which last the whole kernel. The rest is scratch,
 /// first for the planner and then for the movers.
-MOEFERRY_HD constexpr int lasting_bytes(int ranks, int local_experts) {
-  const auto bytes = round_up(sizeof(BlockState), 8) + ranks * (sizeof(Peer) + sizeof(Range)) +
+MOEFERRY_HD constexpr int lasting_bytes(int ranks, int local_experts, bool spans_nodes) {
+  const auto bytes = round_up(sizeof(BlockState), 8) +
+                     ranks * (sizeof(Peer) + sizeof(Range) + (spans_nodes ? sizeof(Location) : 0)) +
                      local_experts * sizeof(LocalExpert);
   return static_cast<int>(round_up(bytes, 128));
 }
@@ -102,6 +105,7 @@ struct BlockOf {
   using Params = CallParams;
   static constexpr bool kDecode = Grid::kDecode;
   static constexpr bool kSpansNodes = Params::kSpansNodes;
+  static constexpr bool kTrip = Params::kTrip;
 
   Grid& grid;
   const Params& call;
@@ -121,7 +125,7 @@ struct BlockOf {
 
   /// Whether `other` is in this rank's node, so that its arena is mapped here.
   MOEFERRY_HD bool maps([[maybe_unused]] int other) const {
-    if constexpr (kSpansNodes) return call.step.locations[other].node == call.step.node;
+    if constexpr (kSpansNodes) return location(other).node == call.step.node;
     return true;
   }
 
@@ -155,12 +159,16 @@ struct BlockOf {
   }
   /// Across nodes: which rows the current chunk of `rank`'s tokens holds, out of those of all rounds.
   MOEFERRY_HD Range& chunk_rows(int rank) const { return reinterpret_cast<Range*>(&peer(ranks()))[rank]; }
+  /// Across nodes: a copy of Step::locations, which every acquire would drop from a GPU's cache.
+  MOEFERRY_HD Location& location(int rank) const {
+    return reinterpret_cast<Location*>(&chunk_rows(ranks()))[rank];
+  }
   /// Only in the dispatch that makes the handle.
   MOEFERRY_HD LocalExpert& expert(int index) const {
-    return reinterpret_cast<LocalExpert*>(&chunk_rows(ranks()))[index];
+    return reinterpret_cast<LocalExpert*>(&location(kSpansNodes ? ranks() : 0))[index];
   }
   MOEFERRY_HD Scratch scratch() const {
-    const int taken = lasting_bytes(ranks(), call.reads_handle() ? 0 : call.local_experts);
+    const int taken = lasting_bytes(ranks(), call.reads_handle() ? 0 : call.local_experts, kSpansNodes);
     return {grid.workspace() + taken, grid.workspace_bytes() - taken};
   }
 

@@ -21,6 +21,7 @@ MOEFERRY_HD void fill_workspace(const Block& b) {
       if (reads_handle) read_peer_from_handle(b.call, q, peer);
     }
     b.peer(q) = peer;
+    if constexpr (Block::kSpansNodes) b.location(q) = b.call.step.locations[q];
   });
   b.template each<kThirdQuarter>(kFields, [&](int field) {
     // read_handle_head() writes these.
@@ -51,10 +52,13 @@ MOEFERRY_HD void post_retired(const Block& b, Word epoch) {
   b.grid.wake();
 }
 
-/// Whether `rank` may still be in the call that is `age` epochs older than this one.
+/// Whether `rank` may still be in the call that is `age` epochs older than this one. This needs no workspace.
 template <class Block>
 MOEFERRY_HD bool lingers(const Block& b, int rank, int age) {
-  return b.maps(rank) && load_relaxed(b.words(b.rank(), ArenaLayout::retired(rank))) + age < b.epoch;
+  if constexpr (Block::kSpansNodes) {
+    if (b.call.step.locations[rank].node != b.call.step.node) return false;
+  }
+  return load_relaxed(b.words(b.rank(), ArenaLayout::retired(rank))) + age < b.epoch;
 }
 
 template <class Block>
@@ -102,15 +106,21 @@ MOEFERRY_HD Outcome open_epoch(Block& b) {
   return free ? Outcome::kDone : Outcome::kBroken;
 }
 
-/// The last block to get here tells the peers that this rank has left the epoch.
+/// True in the last of the kernel's blocks to get here, which has then acquired all that the others wrote.
+template <class Block>
+MOEFERRY_HD bool arrives_last(const Block& b, Word* counter) {
+  b.grid.sync_block();
+  const bool last =
+      b.is_first_thread() && add_acquire_release(counter, 1) + 1 == static_cast<Word>(b.all_blocks());
+  if (last) store_relaxed(counter, 0);
+  return b.grid.block_any(last);
+}
+
+/// Tells the peers that this rank has left the epoch, once all its blocks have.
 template <class Block>
 MOEFERRY_HD void retire(const Block& b) {
-  b.grid.sync_block();
-  const bool last = b.is_first_thread() &&
-                    add_acquire_release(&b.local().blocks_done, 1) + 1 == static_cast<Word>(b.all_blocks());
-  if (!b.grid.block_any(last)) return;
-  if (b.is_first_thread()) store_relaxed(&b.local().blocks_done, 0);
-  b.each(b.ranks(), [&](int q) { store_release(b.words(q, ArenaLayout::retired(b.rank())), b.epoch); });
+  if (!arrives_last(b, &b.local().blocks_done)) return;
+  b.each_neighbour([&](int q) { store_release(b.words(q, ArenaLayout::retired(b.rank())), b.epoch); });
   b.grid.wake();
 }
 

@@ -47,7 +47,7 @@ MOEFERRY_HD Fault fault_of_head(const Block& b, const RoutingHead& head, int rec
     // The host has pipelined the call by the shape, and the peers will choose the mailbox by the head.
     if (Block::Params::kPipelined && head.most_tokens <= call.mailbox_tokens) return kFaultForeignHandle;
     // A rank with too many tokens for a split combine refuses the call itself, unless it is masked by now.
-    if (call.view.maskable && call.split && head.most_tokens > call.mailbox_tokens)
+    if (!Block::kSpansNodes && call.view.maskable && call.split && head.most_tokens > call.mailbox_tokens)
       return kFaultOutgrewMailbox;
   }
   return kNoFault;

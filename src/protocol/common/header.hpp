@@ -101,6 +101,7 @@ enum Fault : std::uint32_t {
   kFaultStaleView,
   kFaultOutgrewMailbox,
   kFaultStaleGraph,
+  kFaultMaskedRounds,
 };
 
 /// A value with the low bits of its epoch above it.

@@ -39,25 +39,27 @@ MOEFERRY_HD bool has_left_without_me(const Block& b, int rank) {
          !HeaderWord::is_from(header_word(b, rank, kFieldOp), b.epoch);
 }
 
-/// Runs before each phase of a split call, waits for what that phase would wait for, and masks the ranks that
-/// miss the deadline. If the phase's own blocks decided that, they could disagree about a rank that arrives
-/// just then.
 template <class Block>
-MOEFERRY_HD Outcome screen(const Block& b) {
-  const ControlParams& call = b.call;
-  if (call.starts()) post_retired(b, b.epoch - 1 - call.unfinished);
-  const auto mask = [&](int q) { b.peer(q).masked = b.local().masked[q] = 1; };
-  // A peer also skips an epoch after a failed call. If that call is still unfinished here, this rank cannot
-  // tell the skip from a mask yet.
-  const bool can_tell = !call.starts() || call.unfinished == 0;
+MOEFERRY_HD void mask(const Block& b, int rank) {
+  b.peer(rank).masked = b.local().masked[rank] = 1;
+}
+
+/// Waits until `has_come(q)` for every rank that is not masked, and masks those that miss the deadline. A
+/// rank for which `has_moved_on(q)` is masked at once.
+template <class Block, class HasCome, class HasMovedOn>
+MOEFERRY_HD Outcome mask_the_silent(const Block& b, HasCome&& has_come, HasMovedOn&& has_moved_on) {
+  const Word began = b.grid.now();
   const auto missing = [&](int q) {
     if (q == b.rank() || b.peer(q).masked) return -1;
-    if (can_tell && has_left_without_me(b, q)) {
-      mask(q);
+    if (has_moved_on(q)) {
+      mask(b, q);
       return -1;
     }
-    const bool arrived = call.starts() ? has_retired(b, q, 2) : has_delivered(b, q);
+    const bool arrived = has_come(q);
     time_arrival(b, q, arrived);
+    // A rank that has just given up on its culprit no longer says that it waits, and needs time to get here.
+    if (!arrived && b.grid.now() - began > b.call.view.timeout_ns / 2)
+      b.peer(q).was_stalled |= static_cast<int>(load_relaxed(b.words(b.rank(), ArenaLayout::stalled(q))));
     return arrived ? -1 : q;
   };
   // A rank that is itself waiting gets one more timeout, in which to mask its own culprit and catch up.
@@ -66,9 +68,10 @@ MOEFERRY_HD Outcome screen(const Block& b) {
     if (b.state().breakdown == kHalted) return Outcome::kBroken;
     bool extends = false;
     b.each(b.ranks(), [&](int q) {
-      const int blame = b.peer(q).blame;
+      const Peer& peer = b.peer(q);
+      const int blame = peer.blame == kMissing && peer.was_stalled ? kMissingButStalled : peer.blame;
       extends |= blame == kMissingButStalled;
-      if (blame > kMissingButStalled || (blame == kMissingButStalled && extended)) mask(q);
+      if (blame > kMissingButStalled || (blame == kMissingButStalled && extended)) mask(b, q);
       b.peer(q).blame = kBlameless;
     });
     extended |= b.grid.block_any(extends);
@@ -79,6 +82,21 @@ MOEFERRY_HD Outcome screen(const Block& b) {
   // stall.
   if (gave_up && b.is_first_thread()) post_stalled(b, false);
   return Outcome::kDone;
+}
+
+/// Runs before each phase of a split call on one node, waits for what that phase would wait for, and masks
+/// the ranks that miss the deadline. If the phase's own blocks decided that, they could disagree about a rank
+/// that arrives just then.
+template <class Block>
+MOEFERRY_HD Outcome screen(const Block& b) {
+  const ControlParams& call = b.call;
+  if (call.starts()) post_retired(b, b.epoch - 1 - call.unfinished);
+  // A peer also skips an epoch after a failed call. If that call is still unfinished here, this rank cannot
+  // tell the skip from a mask yet.
+  const bool can_tell = !call.starts() || call.unfinished == 0;
+  return mask_the_silent(
+      b, [&](int q) { return call.starts() ? has_retired(b, q, 2) : has_delivered(b, q); },
+      [&](int q) { return can_tell && has_left_without_me(b, q); });
 }
 
 }  // namespace moeferry

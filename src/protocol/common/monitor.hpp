@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "core/links.hpp"
+#include "core/routing.hpp"
 #include "protocol/common/header.hpp"
 
 namespace moeferry {
@@ -71,7 +73,8 @@ struct Monitor {
   Word stranded;
 };
 
-/// What one rank tells each rank of its node about its recovery; see gate.hpp.
+/// What one rank tells each rank of its node about its recovery; see gate.hpp. Across nodes no gate
+/// recovers, and trips use the words as internode/trip_messages.hpp and trip_masks.hpp say.
 struct RecoveryWords {
   Word progress;  ///< How far the rank has replayed since a failed call.
   Word stopped;   ///< The last failed epoch whose error the rank leaves to its host.
@@ -112,6 +115,16 @@ struct LocalState {
   Word stranded;       ///< As in Monitor.
   Word view_ended_at;  ///< The epoch of the last combine that ended a view; see intranode/early_push.hpp.
   std::int32_t masked[kMaxRanks];
+  /// Across nodes: the last barrier among this rank's blocks that each has reached.
+  Word block_barriers[kMaxBlocks];
+  NodeCounts reach_tallies[kMaxBlocks];  ///< Of each block's part of a large batch; see internode/reach.hpp.
+
+  // For trips; see internode/trip.hpp.
+  Word blocks_packed;       ///< The blocks of this kernel that have written their part of the messages.
+  Word waited_in_start[2];  ///< In nanoseconds, for the calls of even and odd epochs.
+  std::uint16_t puts[TripLayout::kSets][kMaxRanks];  ///< So far, on each signal of each link.
+  std::uint8_t told_apart[kMaxRanks];                ///< See internode/trip_masks.hpp.
+
   /// For each zero-copy slot, the epoch of the routing whose rows it holds.
   Word slot_routings[kMaxZeroCopySlots];
   /// For each block, whether it has found damage in its part of any other handle.

@@ -46,6 +46,7 @@ enum class Path : int {
 struct CallBase {
   static constexpr bool kSpansNodes = false;
   static constexpr bool kPipelined = false;
+  static constexpr bool kTrip = false;
 
   Op op = Op::kBarrier;
   Phase phase = Phase::kWhole;
@@ -183,6 +184,8 @@ struct CombineParams : RowParams {
   bool summed = false;     ///< `x` has one row for each received token; see intranode/sum_ahead.hpp.
   std::uint32_t lent = 0;  ///< As kFieldLent.
   int staged_width = 1;    ///< The rows that a mailbox or a receiver's stage has for each token.
+  int chunk_width = 1;     ///< Across nodes: the most rows that a token takes in a chunk.
+  int term_stride = 0;     ///< Across nodes: from one term to the next where they wait for their carrier.
   Path stage_path = Path::kReceiverStage;  ///< The path of a call that is too large for the mailbox.
   // If any rank pipelines the call, all take smaller rounds; see stage_rounds().
   int pipeline_whole_tokens = 0;      ///< A call of up to this many tokens takes one.

@@ -200,6 +200,21 @@ class Totals {
   Range local_;  ///< The positions of this rank's experts.
 };
 
+/// The row that Totals gives a slot of `source`, for a receiver that has only its Slot::expert_index. -1 if
+/// the peer's numbers are out of range.
+template <class Block>
+MOEFERRY_HD int expert_row(const Block& b, int source, int local_expert, int position, int expert_index) {
+  auto index = static_cast<unsigned>(expert_index);
+  MOEFERRY_UNROLL(4)
+  for (int q = 0; q < source; ++q) {
+    if (b.call.view.maskable && b.peer(q).masked) continue;
+    // This block has seen all counts arrive, so a cached load will do.
+    index += CountWord::value(b.words(b.rank(), b.layout().counts(b.epoch, q))[b.ranks() + position]);
+  }
+  const LocalExpert expert = b.expert(local_expert);
+  return index < static_cast<unsigned>(expert.count) ? expert.start + static_cast<int>(index) : -1;
+}
+
 /// A workspace lasts for one kernel, so this reads back from the handle the totals that an earlier kernel of
 /// the dispatch worked out.
 template <class Block>

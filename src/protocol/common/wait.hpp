@@ -125,7 +125,9 @@ MOEFERRY_HD bool poll_until(const Block& b, int count, Missing&& missing) {
 /// Tells the host why a wait gave up, unless another block has. No later call will signal anything.
 template <class Block>
 MOEFERRY_HD void report_breakdown(const Block& b) {
-  if (!b.is_first_thread() || add_acquire_release(&b.local().broken, 1) != 0) return;
+  // Only the low half counts blocks. The host sets the high half while the exchange sleeps.
+  if (!b.is_first_thread() || static_cast<std::uint32_t>(add_acquire_release(&b.local().broken, 1)) != 0)
+    return;
   for (int q = 0; q < b.ranks(); ++q) b.monitor().blame[q] = b.peer(q).blame;
   store_relaxed(&b.monitor().timeout_ns, b.call.view.timeout_ns);
   store_release(&b.monitor().breakdown, static_cast<Word>(max<int>(b.state().breakdown, kHalted)));

@@ -14,7 +14,7 @@ MOEFERRY_HD std::uint32_t checksum_of_reach(const RowParams& call, const Step& s
   MOEFERRY_UNROLL(1)
   for (int node = 0; node < step.nodes; ++node) {
     const NodeCounts* reach = step.routing.reach_of(node, call.tokens) + token;
-    checksum = hash_words(checksum, reach[0].tokens, reach[0].slots, reach[1].tokens, reach[1].slots);
+    checksum = hash_words(checksum, reach[0].tokens, reach[0].home_rows, reach[1].tokens, reach[1].home_rows);
   }
   MOEFERRY_UNROLL(4)
   for (int index = token * call.top_k; index < (token + 1) * call.top_k; ++index) {
@@ -24,13 +24,15 @@ MOEFERRY_HD std::uint32_t checksum_of_reach(const RowParams& call, const Step& s
   return checksum;
 }
 
+/// note_carried() works out the same as it writes the entry.
 MOEFERRY_HD std::uint32_t checksum_of_carried(const RowParams& call, const Checksums& checksums, int box,
                                               int index, const Carried& carried) {
   std::uint32_t checksum = checksums.of(index, box, carried.token);
   if (carried.token == INT32_MAX) return checksum;
   MOEFERRY_UNROLL(4)
-  for (int k = 0; k < call.top_k; ++k) checksum = hash_words(checksum, first_word_of(carried.slots()[k]));
-  return hash_words(checksum, carried.slot_range.begin, carried.slot_range.end);
+  for (int k = call.top_k - 1; k >= 0; --k)
+    checksum = hash_words(checksum, first_word_of(carried.slots()[k]));
+  return hash_words(checksum, carried.home_rows.begin, carried.home_rows.end, carried.received);
 }
 
 template <class Block>
@@ -55,7 +57,7 @@ MOEFERRY_HD bool check_internode_handle(const Block& b) {
     });
     broken |= share.check(call.tokens == 0 ? step.nodes : 0, [&](int node) {
       const NodeCounts none = *routing.reach_of(node, 0);
-      return static_cast<std::uint32_t>(none.tokens | none.slots);
+      return static_cast<std::uint32_t>(none.tokens | none.home_rows);
     });
     const int boxes = call.op == Op::kCombine && call.starts() ? routing.carried_boxes : 0;
     return broken | share.check(boxes * routing.carried_tokens, [&](int i) {

@@ -9,7 +9,7 @@
 // In its own node a rank is its own carrier. Those rows go through its outbox too, and are read from there.
 
 #include "protocol/common/block_share.hpp"
-#include "protocol/internode/step.hpp"
+#include "protocol/internode/trip.hpp"
 
 namespace moeferry {
 
@@ -23,9 +23,43 @@ template <class Params>
 MOEFERRY_HD int rows_before(const InternodeStep<Params>& call, int node, int token) {
   const NodeCounts reach = call.step.routing.reach_of(node, call.tokens)[token];
   if constexpr (Combines<Params>) {
-    if (call.at_home) return reach.slots;
+    if (call.at_home) return reach.home_rows;
   }
   return reach.tokens;
+}
+
+// The offsets of boxes, which a trip has apart from those of rounds.
+
+template <class Block>
+MOEFERRY_HD std::int64_t outbox(const Block& b, int round, int box) {
+  if constexpr (Block::kTrip) return b.call.trip.boxes.outbox(b.epoch, box);
+  return b.call.step.chunks.outbox(round, box);
+}
+
+template <class Block>
+MOEFERRY_HD std::int64_t inbox(const Block& b, int round, int box) {
+  if constexpr (Block::kTrip) return b.call.trip.boxes.inbox(b.epoch, box);
+  return b.call.step.chunks.inbox(round, box);
+}
+
+template <class Block>
+MOEFERRY_HD std::int64_t notify_out(const Block& b, int box) {
+  if constexpr (Block::kTrip) return b.call.trip.boxes.notify_out(b.epoch, box);
+  return b.call.step.chunks.notify_out(box);
+}
+
+template <class Block>
+MOEFERRY_HD std::int64_t notify_in(const Block& b, int box) {
+  if constexpr (Block::kTrip) return b.call.trip.boxes.notify_in(b.epoch, box);
+  return b.call.step.chunks.notify_in(box);
+}
+
+/// Where a combine keeps the sums of its own node. One kernel reads those of round r while it writes those of
+/// r + 2, so they also take the inbox that no other node has.
+template <class Block>
+MOEFERRY_HD std::int64_t own_sums(const Block& b, int round) {
+  const Step& step = b.call.step;
+  return (round & 2) != 0 ? inbox(b, round, step.node) : outbox(b, round, b.location(b.rank()).box);
 }
 
 MOEFERRY_HD Row chunk_row(const RowParams& call, std::byte* chunk, int index) {
@@ -51,12 +85,14 @@ MOEFERRY_HD ChunkHead& head_at(const Block& b, std::int64_t offset) {
 template <class Block>
 MOEFERRY_HD void write_chunk_head(const Block& b, int box, Range rows, bool leaves_node) {
   const Step& step = b.call.step;
-  ChunkHead& head = head_at(b, step.chunks.outbox(step.packs, box));
+  ChunkHead& head = head_at(b, outbox(b, step.packs, box));
   const std::uint32_t bytes = sizeof(ChunkHead) + rows.size() * b.call.staged_stride;
   head.bytes = bytes;
   head.first = rows.begin;
   head.rows = rows.size();
-  if (leaves_node) count_network_bytes(b, step.padded_bytes != 0 ? step.padded_bytes : bytes);
+  // A trip counts what it puts.
+  if (leaves_node && !Block::kTrip)
+    count_network_bytes(b, step.padded_bytes != 0 ? step.padded_bytes : bytes);
 }
 
 /// Transfers that are queued behind a block that has given up would send old rows, which a peer would take

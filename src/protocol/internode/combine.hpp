@@ -26,35 +26,41 @@ MOEFERRY_HD Outcome await_notify_and_headers(const Block& b) {
   return await_notify(b, [&] { return await_headers(b); });
 }
 
-/// 3. Pack a round. The transport then takes each chunk to the owner of its tokens.
+/// 3a. Weight and sum this rank's rows for each received token, and push the result to the token's carrier.
 template <class Block>
-MOEFERRY_HD bool pack_terms(Block& b) {
-  const Step& step = b.call.step;
-
-  // 3a. Weight and sum this rank's rows for each received token, and push the result to the token's carrier.
-  const CarrierLanding landing(b);
-  send_terms(b, landing, false);
-  if (!sync_node(b)) return false;
-
-  // 3b. As a carrier, sum the node's terms into the outboxes. The next round overwrites the terms, so it
-  //     waits until every carrier has read them.
-  b.grid.reduce(PackTerms(b, landing), b.scratch());
-  return step.packs + 1 == step.rounds || sync_node(b);
+MOEFERRY_HD bool push_terms(Block& b) {
+  send_terms(b, CarrierLanding(b), false);
+  return sync_node(b);
 }
 
-/// 4. The transport has brought a round's chunks. Add up this rank's tokens. A poisoned chunk never counts as
-///    arrived, so the wait ends when the watchdog has found the cause.
+/// 3b. As a carrier, sum the node's terms into the outboxes. From there they go to the owners of their
+/// tokens.
 template <class Block>
-MOEFERRY_HD bool unpack_terms(const Block& b) {
-  const Step& step = b.call.step;
-  const bool arrived = poll_until(b, b.ranks(), [&](int q) {
-    const int node = step.locations[q].node;
-    return node != step.node && head_at(b, step.chunks.inbox(step.unpacks, node)).poisoned ? q : -1;
-  });
-  if (!arrived) return false;
+MOEFERRY_HD void pack_terms(const Block& b) {
+  const CarrierLanding landing(b);
+  b.grid.reduce(PackTerms(b, landing), b.scratch());
+}
+
+/// 4. A round's chunks have come. Add up this rank's tokens.
+template <class Block>
+MOEFERRY_HD void unpack_terms(const Block& b) {
   const ArrivedTerms terms(b);
   b.grid.reduce(SumTerms(b, terms), b.scratch());
-  return true;
+}
+
+/// The part of a step that waits. A poisoned chunk never counts as arrived, so that wait ends when the
+/// watchdog has found the cause.
+template <class Block>
+MOEFERRY_HD bool check_chunks_and_push_terms(Block& b) {
+  const Step& step = b.call.step;
+  const bool arrived = poll_until(b, step.unpacks >= 0 ? b.ranks() : 0, [&](int q) {
+    const int node = b.location(q).node;
+    return node != step.node && head_at(b, inbox(b, step.unpacks, node)).poisoned ? q : -1;
+  });
+  if (!arrived || step.packs < 0) return arrived;
+  recall_headers(b);
+  // These terms overwrite those of the round before, so they wait until every carrier has read those.
+  return (step.packs == 0 || sync_node(b)) && push_terms(b);
 }
 
 template <class Grid>
@@ -66,10 +72,11 @@ MOEFERRY_HD Outcome run_body(BlockOf<Grid, InternodeStep<CombineParams>>& b) {
     // The caller could have changed the handle since the start of a split call.
     if (b.call.ticket != 0 && !check_internode_handle(b)) return Outcome::kBroken;
     if (b.call.kept) keep_arguments(b);
-    recall_headers(b);
-    // Round r + 2 reuses the boxes of round r, so one kernel unpacks that and then packs this.
-    const bool intact = (step.unpacks < 0 || unpack_terms(b)) && (step.packs < 0 || pack_terms(b));
-    return intact ? Outcome::kDone : Outcome::kBroken;
+    if (step.has_link_work() && !check_chunks_and_push_terms(b)) return Outcome::kBroken;
+    // Round r + 2 reuses the boxes of round r, so one step packs this and unpacks that.
+    if (step.has_local_work() && step.packs >= 0) pack_terms(b);
+    if (step.has_local_work() && step.unpacks >= 0) unpack_terms(b);
+    return Outcome::kDone;
   });
 }
 

@@ -13,25 +13,26 @@
 
 namespace moeferry {
 
-/// 1. Plan: count this rank's tokens for each rank, expert and node. Post the counts and the header to this
-///    node's ranks, and write them into a notify message for each other node. A repeated dispatch checks its
-///    handle instead.
+/// 1. Plan: count this rank's tokens for each rank, expert and node. Post the counts to this node's ranks,
+/// and
+///    write them into a notify message for each other node. A repeated dispatch checks its handle instead.
 template <class Block>
-MOEFERRY_HD Outcome plan_and_post_notify(const Block& b) {
+MOEFERRY_HD bool plan_for_all_nodes(const Block& b) {
   if (b.call.reads_handle()) {
-    if (!check_internode_handle(b)) return Outcome::kBroken;
+    if (!check_internode_handle(b)) return false;
   } else {
     Planner planner(b);
-    if (!planner.count()) return Outcome::kBroken;
+    if (!planner.count()) return false;
     planner.post_counts();
+    const int bytes = NotifyMessage::count_bytes(b.call.tokens);
     share_out_nodes(b, [&](int /*node*/, NotifyMessage& message) {
-      b.each(b.call.buckets(), [&](int bucket) { counts_of(message)[bucket] = planner.total(bucket); });
+      b.each(b.call.buckets(), [&](int bucket) { message.set_count(bucket, bytes, planner.total(bucket)); });
     });
     planner.place();
-    share_out_nodes(b, [&](int node, NotifyMessage& /*message*/) { ReachPlanner(b, node).run(); });
+    if (!plan_reach(b)) return false;
   }
   note_filled_buffer(b);
-  return post_notify(b);
+  return true;
 }
 
 /// 2. The transport has brought the other nodes' messages. Pass them on to this node's ranks, wait for the
@@ -62,39 +63,46 @@ MOEFERRY_HD void pack_rows(const Block& b) {
   });
 }
 
+/// 4b. Write the receiver's half of the handle, and pull the rows, from the chunks that Block::chunk_rows()
+///     describes.
+template <class Block>
+MOEFERRY_HD bool pull_rows(const Block& b) {
+  if (!b.call.reads_handle()) {
+    read_labels(b);
+    // A block pulls by entries that other blocks have written.
+    if (!sync_blocks(b, kLabelsRead)) return false;
+  }
+  deliver(b, PullRows(b), b.call.weighs);
+  return true;
+}
+
+/// Notes the rows that the chunk of `source` holds. False if it is poisoned.
+template <class Block>
+MOEFERRY_HD bool open_chunk(const Block& b, int source) {
+  const ChunkHead& head = *reinterpret_cast<const ChunkHead*>(arrived_chunk(b, source));
+  b.chunk_rows(source) = {head.first,
+                          head.first + static_cast<int>(min<unsigned>(head.rows, b.call.round_tokens))};
+  return !head.poisoned;
+}
+
 /// 4. Unpack a round. The transport has brought this rank's chunks, but says nothing of its neighbours'.
 template <class Block>
 MOEFERRY_HD bool unpack_rows(Block& b) {
-  const DispatchParams& call = b.call;
   const Step& step = b.call.step;
-  const bool plans = !call.reads_handle();
+  const bool plans = !b.call.reads_handle();
   if (plans) recall_totals(b);
   if (step.unpacks == 0) {
-    if (plans) mark_unreceived(b);
+    if (plans) mark_unreceived(b, b.state().received);
     fill_gaps(b);
   }
 
   // 4a. Wait until every rank of the node has its chunks, and read their heads. A poisoned chunk never counts
   //     as arrived, so the wait ends when the watchdog has found the cause.
-  if (!sync_node(b)) return false;
-  const bool arrived = poll_until(b, b.ranks(), [&](int q) {
-    const ChunkHead head = *reinterpret_cast<const ChunkHead*>(arrived_chunk(b, q));
-    b.chunk_rows(q) = {head.first,
-                       head.first + static_cast<int>(min<unsigned>(head.rows, call.round_tokens))};
-    return head.poisoned ? q : -1;
-  });
-  if (!arrived) return false;
+  if (!sync_node(b) || !poll_until(b, b.ranks(), [&](int q) { return open_chunk(b, q) ? -1 : q; }))
+    return false;
+  if (!pull_rows(b)) return false;
 
-  // 4b. Write the receiver's half of the handle. 4c reads entries that other blocks write, so a barrier
-  // follows.
-  if (plans) {
-    read_labels(b);
-    if (!sync_node(b)) return false;
-  }
-
-  // 4c. Pull the rows. The next round of this parity overwrites the chunks, so it waits until all have read
-  // them.
-  deliver(b, PullRows(b), call.weighs);
+  // 4c. The next round of this parity overwrites the chunks, so it waits until all have read them.
   return step.packs < 0 || sync_node(b);
 }
 
@@ -102,14 +110,17 @@ template <class Grid>
 MOEFERRY_HD Outcome run_body(BlockOf<Grid, InternodeStep<DispatchParams>>& b) {
   const Step& step = b.call.step;
   return run_step(b, [&] {
-    if (step.kind == Step::Kind::kPostNotify) return plan_and_post_notify(b);
+    if (step.kind == Step::Kind::kPostNotify)
+      return plan_for_all_nodes(b) ? post_notify(b) : Outcome::kBroken;
     if (step.kind == Step::Kind::kAwaitNotify) return await_notify_and_lay_out(b);
     // The caller could have changed the handle since the start of a split call.
     if (b.call.ticket != 0 && b.call.reads_handle() && !check_internode_handle(b)) return Outcome::kBroken;
-    recall_headers(b);
-    // Round r + 2 reuses the boxes of round r, so one kernel unpacks that and then packs this.
-    if (step.unpacks >= 0 && !unpack_rows(b)) return Outcome::kBroken;
-    if (step.packs >= 0) pack_rows(b);
+    // Round r + 2 reuses the boxes of round r, so one step unpacks that and then packs this.
+    if (step.unpacks >= 0 && step.has_link_work()) {
+      recall_headers(b);
+      if (!unpack_rows(b)) return Outcome::kBroken;
+    }
+    if (step.packs >= 0 && step.has_local_work()) pack_rows(b);
     return Outcome::kDone;
   });
 }

@@ -41,13 +41,14 @@ class PackRows : public JobSize {
     b_.template each_slot<kFourthQuarter>(mine_.size(), [&](int i, int k) {
       const int token = mine_.begin + i;
       const Slot slot = call.routing.slots[token * call.top_k + k];
-      const int final_row = call.by_expert() ? call.routing.remote_rows[token * call.top_k + k] : 0;
+      int final_row = slot.expert_index;
+      if (!Block::kTrip && call.by_expert()) final_row = call.routing.remote_rows[token * call.top_k + k];
       MOEFERRY_UNROLL(1)
       for (int node = 0; node < step_.nodes; ++node) {
         const Row row = packed_row(token, node);
         if (!row.data) continue;
         Label* label = label_of(call, row);
-        if (k == 0) *label = {token, step_.routing.reach_of(node, call.tokens)[token].slots};
+        if (k == 0) *label = {token, step_.routing.reach_of(node, call.tokens)[token].home_rows};
         label->slots()[k] = {slot, slot.rank_index, final_row, slot.weight};
       }
     });
@@ -68,7 +69,7 @@ class PackRows : public JobSize {
   MOEFERRY_HD Row packed_row(int token, int node) const {
     const int index = before(node, token);
     if (before(node, token + 1) == index) return {};
-    return chunk_row(b_.call, own_arena(b_, step_.chunks.outbox(step_.packs, node)),
+    return chunk_row(b_.call, own_arena(b_, outbox(b_, step_.packs, node)),
                      index - before(node, round_.begin));
   }
 
@@ -83,9 +84,9 @@ class PackRows : public JobSize {
 template <class Block>
 MOEFERRY_HD std::byte* arrived_chunk(const Block& b, int source) {
   const Step& step = b.call.step;
-  const Location where = step.locations[source];
-  return b.grid.arena(where.carrier) + (where.node == step.node ? step.chunks.outbox(step.unpacks, step.node)
-                                                                : step.chunks.inbox(step.unpacks, where.box));
+  const Location where = b.location(source);
+  return b.grid.arena(where.carrier) +
+         (where.node == step.node ? outbox(b, step.unpacks, step.node) : inbox(b, step.unpacks, where.box));
 }
 
 /// Copies this block's share of the round's received tokens from those chunks to their final rows.

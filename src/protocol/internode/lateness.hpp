@@ -12,9 +12,10 @@ namespace moeferry {
 /// The unit of kFieldWaited, with which its 32 bits last for over an hour.
 inline constexpr Word kWaitUnitNs = 1024;
 
+/// The rank has waited for `already` nanoseconds of this call before.
 template <class Block>
-MOEFERRY_HD void start_timing_wait(const Block& b) {
-  if (b.is_leader() && b.is_first_thread()) store_relaxed(&b.local().notified_at, b.grid.now());
+MOEFERRY_HD void start_timing_wait(const Block& b, Word already) {
+  if (b.is_leader() && b.is_first_thread()) store_relaxed(&b.local().notified_at, b.grid.now() - already);
 }
 
 /// Runs in the leader, once all headers have come. Adds the last call's lateness to the statistics.
@@ -29,7 +30,8 @@ MOEFERRY_HD void end_timing_wait(const Block& b, Outcome outcome) {
   b.template each<kSecondQuarter>(outcome == Outcome::kDone ? b.ranks() : 0, [&](int q) {
     const std::uint32_t mine = wait_of(b.rank());
     const std::uint32_t theirs = wait_of(q);
-    if (mine > theirs) add_relaxed(&local.counters.waited_ns[q], (mine - theirs) * kWaitUnitNs);
+    if (mine > theirs && !b.peer(q).masked)
+      add_relaxed(&local.counters.waited_ns[q], (mine - theirs) * kWaitUnitNs);
   });
 }
 

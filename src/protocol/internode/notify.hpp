@@ -15,10 +15,6 @@ MOEFERRY_HD NotifyMessage& notify_message_at(const Block& b, std::int64_t offset
   return *reinterpret_cast<NotifyMessage*>(own_arena(b, offset));
 }
 
-MOEFERRY_HD std::int32_t* counts_of(NotifyMessage& message) {
-  return reinterpret_cast<std::int32_t*>(&message + 1);
-}
-
 /// Shares out all nodes among the blocks, and calls `body(node, message)` with the message for each. That for
 /// this rank's own node is never sent.
 template <class Block, class Body>
@@ -26,7 +22,7 @@ MOEFERRY_HD void share_out_nodes(const Block& b, Body&& body) {
   const Step& step = b.call.step;
   MOEFERRY_UNROLL(1)
   for (int node = b.grid.block(); node < step.nodes; node += b.grid.blocks()) {
-    body(node, notify_message_at(b, step.chunks.notify_out(node)));
+    body(node, notify_message_at(b, notify_out(b, node)));
   }
 }
 
@@ -36,7 +32,34 @@ MOEFERRY_HD bool is_stale(const Block& b) {
   return b.call.step.generation != load_relaxed(&b.local().stranded);
 }
 
-/// Posts the header to this node's ranks, and writes it into the message for each other node.
+/// Writes the header into the message for each other node.
+template <class Block>
+MOEFERRY_HD void write_notify_messages(const Block& b) {
+  const int room = b.call.step.chunks.notify_bytes;
+  share_out_nodes(b, [&]([[maybe_unused]] int node, NotifyMessage& message) {
+    b.each(kFields, [&](int field) { message.header[field] = b.state().header[field]; });
+    int bytes = sizeof(NotifyMessage);
+    if constexpr (Dispatches<typename Block::Params>) {
+      if (!b.call.reads_handle())
+        bytes += round_up(b.call.buckets() * NotifyMessage::count_bytes(b.call.tokens), 16);
+    }
+    if constexpr (MovesRows<typename Block::Params>) {
+      // Only a host that waits reads these, and only if the call succeeds.
+      const bool wanted = b.call.step.host_waits && b.state().header[kFieldFault] == kNoFault;
+      if (wanted) bytes = room;
+      b.template each<kSecondQuarter>(wanted ? kCountedRounds : 0, [&](int round) {
+        const Range tokens = tokens_of_round(b.call, round, b.call.tokens);
+        message.round_rows(room)[round] =
+            rows_before(b.call, node, tokens.end) - rows_before(b.call, node, tokens.begin);
+      });
+    }
+    if (!b.is_first_thread()) return;
+    message.head.bytes = Block::kTrip ? bytes : room;
+    message.head.stamp = stamp_of(b.epoch, 0);
+  });
+}
+
+/// Posts the header to this node's ranks, and writes it into the messages.
 template <class Block>
 MOEFERRY_HD Outcome post_notify(const Block& b) {
   if (is_stale(b)) {
@@ -45,23 +68,29 @@ MOEFERRY_HD Outcome post_notify(const Block& b) {
     b.grid.sync_block();
   }
   post_header(b);
-  start_timing_wait(b);
-  share_out_nodes(b, [&]([[maybe_unused]] int node, NotifyMessage& message) {
-    b.each(kFields, [&](int field) { message.header[field] = b.state().header[field]; });
-    if constexpr (MovesRows<typename Block::Params>) {
-      // Only a host that waits reads these, and only if the call succeeds.
-      const bool wanted = b.call.step.host_waits && b.state().header[kFieldFault] == kNoFault;
-      b.template each<kSecondQuarter>(wanted ? kCountedRounds : 0, [&](int round) {
-        const Range tokens = tokens_of_round(b.call, round, b.call.tokens);
-        message.round_rows[round] =
-            rows_before(b.call, node, tokens.end) - rows_before(b.call, node, tokens.begin);
-      });
-    }
-    if (!b.is_first_thread()) return;
-    message.head.bytes = b.call.step.chunks.notify_bytes;
-    message.epoch = b.epoch;
-  });
+  start_timing_wait(b, 0);
+  write_notify_messages(b);
   return Outcome::kDone;
+}
+
+/// Posts a header of `source` to every rank of this node. Its first word releases what this block has written
+/// or acquired, which in a trip includes the source's chunk.
+template <class Block, class ValueOf>
+MOEFERRY_HD void post_header_of(const Block& b, int source, ValueOf&& value_of) {
+  MOEFERRY_UNROLL(1)
+  for (int q = 0; q < b.ranks(); ++q) {
+    if (!b.maps(q)) continue;
+    Word* header = b.words(q, b.layout().header(b.epoch, source));
+    b.template each<kFourthQuarter>(kFields - 1, [&](int i) {
+      store_relaxed(&header[1 + i], HeaderWord::make(b.epoch, value_of(1 + i)));
+    });
+  }
+  b.template each_neighbour<kSecondQuarter>([&](int q) {
+    Word* first = b.words(q, b.layout().header(b.epoch, source));
+    const Word word = HeaderWord::make(b.epoch, value_of(0));
+    Block::kTrip ? store_release(first, word) : store_relaxed(first, word);
+  });
+  b.grid.wake();
 }
 
 /// Posts the header and counts of `source` to every rank of this node. One block serves them all, so a rank
@@ -69,29 +98,44 @@ MOEFERRY_HD Outcome post_notify(const Block& b) {
 template <class Block>
 MOEFERRY_HD void forward_notify_message(const Block& b, int source) {
   const Step& step = b.call.step;
-  NotifyMessage& message = notify_message_at(b, step.chunks.notify_in(step.locations[source].box));
+  const NotifyMessage& message = notify_message_at(b, notify_in(b, b.location(source).box));
   // What a replaced connection delivers, if anything, means nothing. A header that fails the call stands in
   // for it.
-  const bool arrived = !is_stale(b);
-  if (arrived && (message.head.poisoned || message.epoch != b.epoch)) return;
+  const bool arrived = Block::kTrip || !is_stale(b);
+  if (!Block::kTrip && arrived && (message.head.poisoned || message.head.stamp != stamp_of(b.epoch, 0)))
+    return;
 
   const int room = (step.chunks.notify_bytes - static_cast<int>(sizeof(NotifyMessage))) / 4;
   const bool plans = arrived && message.header[kFieldOp] == static_cast<std::uint32_t>(Op::kDispatch);
   const int buckets = plans ? min<unsigned>(b.ranks() + message.header[kFieldExperts], room) : 0;
+  const int bytes = NotifyMessage::count_bytes(message.header[kFieldTokens]);
   MOEFERRY_UNROLL(1)
   for (int q = 0; q < b.ranks(); ++q) {
     if (!b.maps(q)) continue;
     Word* counts = b.words(q, b.layout().counts(b.epoch, source));
-    b.each(buckets, [&](int i) {
-      store_relaxed(&counts[i], CountWord::make(b.epoch, counts_of(message)[i] & kMaxTokens));
-    });
-    Word* header = b.words(q, b.layout().header(b.epoch, source));
-    b.template each<kFourthQuarter>(kFields, [&](int field) {
-      const std::uint32_t stand_in = field == kFieldFault ? kFaultStaleGraph : b.state().header[field];
-      store_relaxed(&header[field], HeaderWord::make(b.epoch, arrived ? message.header[field] : stand_in));
-    });
+    b.each(buckets,
+           [&](int i) { store_relaxed(&counts[i], CountWord::make(b.epoch, message.count(i, bytes))); });
   }
-  b.grid.wake();
+  post_header_of(b, source, [&](int field) {
+    if (arrived) return message.header[field];
+    return field == kFieldFault ? std::uint32_t{kFaultStaleGraph} : b.state().header[field];
+  });
+}
+
+/// Whether this block forwards the messages of `source`.
+template <class Block>
+MOEFERRY_HD bool forwards(const Block& b, int source) {
+  const Location where = b.location(source);
+  return where.carrier == b.rank() && source != b.rank() && !b.peer(source).masked &&
+         b.call.view.by_blocks.remainder(where.box) == b.grid.block();
+}
+
+template <class Block>
+MOEFERRY_HD void forward_notify_messages(const Block& b) {
+  MOEFERRY_UNROLL(1)
+  for (int source = 0; source < b.ranks(); ++source) {
+    if (forwards(b, source)) forward_notify_message(b, source);
+  }
 }
 
 /// Copies the rows of each round from the messages to where the host reads them.
@@ -99,16 +143,17 @@ template <class Block>
 MOEFERRY_HD void tell_round_rows(const Block& b) {
   const Step& step = b.call.step;
   const int rounds = min(rounds_for(b.state().most_tokens, b.call.round_tokens), kCountedRounds);
+  const auto rows_in = [&](std::int64_t message, int round) {
+    return notify_message_at(b, message).round_rows(step.chunks.notify_bytes)[round];
+  };
   b.each(step.nodes * rounds, [&](int i) {
     const int node = i / rounds;
-    step.round_rows[node].as_source[i % rounds] =
-        notify_message_at(b, step.chunks.notify_out(node)).round_rows[i % rounds];
+    step.round_rows[node].as_source[i % rounds] = rows_in(notify_out(b, node), i % rounds);
   });
   b.each(b.ranks() * rounds, [&](int i) {
-    const Location where = step.locations[i / rounds];
+    const Location where = b.location(i / rounds);
     if (where.carrier != b.rank() || where.node == step.node) return;
-    step.round_rows[where.box].as_carrier[i % rounds] =
-        notify_message_at(b, step.chunks.notify_in(where.box)).round_rows[i % rounds];
+    step.round_rows[where.box].as_carrier[i % rounds] = rows_in(notify_in(b, where.box), i % rounds);
   });
 }
 
@@ -128,20 +173,13 @@ MOEFERRY_HD void note_stranded_chunks(const Block& b) {
 template <class Block, class AwaitAll>
 MOEFERRY_HD Outcome await_notify(const Block& b, AwaitAll&& await_all) {
   const Step& step = b.call.step;
-  MOEFERRY_UNROLL(1)
-  for (int source = 0; source < b.ranks(); ++source) {
-    const Location where = step.locations[source];
-    const bool mine = where.carrier == b.rank() && source != b.rank();
-    if (mine && b.call.view.by_blocks.remainder(where.box) == b.grid.block())
-      forward_notify_message(b, source);
-  }
-
+  forward_notify_messages(b);
   const Outcome outcome = await_all();
   if (outcome == Outcome::kBroken || !b.is_leader()) return outcome;
 
   end_timing_wait(b, outcome);
   if (outcome == Outcome::kFailed && step.strands_chunks) note_stranded_chunks(b);
-  if (outcome == Outcome::kDone && b.is_first_thread()) {
+  if (!Block::kTrip && outcome == Outcome::kDone && b.is_first_thread()) {
     count_network_bytes(b, std::int64_t{step.nodes - 1} * step.chunks.notify_bytes);
   }
   if (b.call.host_ticket != 0) {

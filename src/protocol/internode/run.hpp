@@ -10,6 +10,25 @@ namespace moeferry {
 /// No step has more barriers among the node's ranks.
 inline constexpr int kBarriersPerStep = 4;
 
+/// The barriers that one step may have among its own blocks, in their order.
+enum BlockBarrier : Word { kReachCounted, kReachPlanned, kReadyToPack, kLabelsRead, kBlockBarriers };
+
+/// It does not use the flags, which only rise, since the finish of one trip may follow the start of the next.
+template <class Block>
+MOEFERRY_HD bool sync_blocks(const Block& b, BlockBarrier barrier) {
+  b.grid.sync_block();
+  if (b.grid.blocks() == 1) return true;
+  Word* reached = b.local().block_barriers;
+  const Word first = (b.epoch << 32) + static_cast<Word>(b.call.step.index) * kBlockBarriers;
+  if (b.is_first_thread()) {
+    store_release(&reached[b.grid.block()], first + barrier);
+    b.grid.wake();
+  }
+  return poll_until(b, b.grid.blocks(), [&](int block) {
+    return load_acquire(&reached[block]) - (first + barrier) < kBlockBarriers - barrier ? -1 : b.rank();
+  });
+}
+
 /// A halted transport ends its transfers without writing their chunks. So a step that reads chunks first
 /// checks that there has been no halt. Reads of host memory queue up, about a microsecond each, so one block
 /// looks for all.
@@ -36,17 +55,21 @@ MOEFERRY_HD Outcome run_step(Block& b, Body&& body) {
   Monitor& monitor = b.monitor();
   const bool informs = b.is_leader() && b.is_first_thread();
   const Word stamp = b.epoch << 32 | static_cast<Word>(step.index);
+  // A later trip may have started before this one finishes.
+  const Word latest = b.call.starts() ? b.epoch : b.epoch + b.call.unfinished;
   if (informs) {
     store_relaxed(&monitor.progress, stamp | (b.call.view.captured ? kReplaying : 0));
-    store_relaxed(&monitor.entered, b.epoch);
+    store_relaxed(&monitor.entered, latest);
   }
   const bool follows_transfer = step.kind == Step::Kind::kAwaitNotify || step.unpacks >= 0;
-  if (follows_transfer && !finds_transport_intact(b, stamp)) return Outcome::kBroken;
+  if (!Block::kTrip && follows_transfer && step.has_link_work() && !finds_transport_intact(b, stamp))
+    return Outcome::kBroken;
 
   b.next_flag = 1 + kBarriersPerStep * step.index;
   const Outcome outcome = body();
-  if (informs && (outcome == Outcome::kFailed || (outcome == Outcome::kDone && step.last)))
-    store_release(&monitor.left, b.epoch);
+  if (informs && outcome == Outcome::kDone && step.last) store_release(&monitor.left, b.epoch);
+  // A failure also ends that later trip.
+  if (informs && outcome == Outcome::kFailed) store_release(&monitor.left, latest);
   return outcome;
 }
 

@@ -15,7 +15,9 @@
 //   4 unpack round 2
 //
 // The numbers are those of dispatch.hpp and combine.hpp. Each round covers the next `round_tokens` tokens of
-// every source.
+// every source. In a large call each step of rows is two kernels: the work that waits for peers or reaches
+// their memory, and then the rest, on more SMs. Over GIN, 1 and 2 are one kernel, which for a small call also
+// moves the rows; see trip.hpp.
 
 #include <cstdint>
 
@@ -28,29 +30,50 @@ namespace moeferry {
 /// A notify message tells the rows of this many rounds. The chunks of later rounds are padded.
 inline constexpr int kCountedRounds = 256;
 
-/// What a source tells each other node first. Its size is fixed, so it arrives whatever the ranks disagree
-/// about. The source's counts for each rank and expert follow it.
+/// The value of ChunkHead::stamp.
+MOEFERRY_HD Word stamp_of(Word epoch, Word puts) { return epoch << 16 | (puts & 0xFFFF); }
+
+/// What a source tells each other node first. It has room for any call, so it arrives whatever the ranks
+/// disagree about. The source's counts for each rank and expert follow it, each of count_bytes(). At the end
+/// of the room, for a host that waits, are the rows that go between the source and that node in each round.
 struct NotifyMessage {
   ChunkHead head;
-  Word epoch;
-  Word unused;
   std::uint32_t header[kHeaderWords];
-  /// If the host waits: the rows that go between the source and this node in each round.
-  std::int32_t round_rows[kCountedRounds];
+
+  /// No count is more than the source's tokens.
+  MOEFERRY_HD static int count_bytes(std::uint32_t tokens) {
+    return tokens <= UINT8_MAX ? 1 : tokens <= UINT16_MAX ? 2 : 4;
+  }
+  MOEFERRY_HD void set_count(int bucket, int bytes, int count) {
+    if (bytes == 1) reinterpret_cast<std::uint8_t*>(this + 1)[bucket] = count;
+    if (bytes == 2) reinterpret_cast<std::uint16_t*>(this + 1)[bucket] = count;
+    if (bytes == 4) reinterpret_cast<std::int32_t*>(this + 1)[bucket] = count;
+  }
+  MOEFERRY_HD int count(int bucket, int bytes) const {
+    if (bytes == 1) return reinterpret_cast<const std::uint8_t*>(this + 1)[bucket];
+    if (bytes == 2) return reinterpret_cast<const std::uint16_t*>(this + 1)[bucket];
+    return reinterpret_cast<const std::int32_t*>(this + 1)[bucket] & kMaxTokens;
+  }
+  MOEFERRY_HD std::int32_t* round_rows(int room) {
+    return reinterpret_cast<std::int32_t*>(reinterpret_cast<std::byte*>(this) + room) - kCountedRounds;
+  }
 };
 
 /// The most experts of a call, given those of the exchange.
 constexpr int notified_experts(int exchange_experts) { return max(exchange_experts, 1024); }
 
 constexpr int notify_bytes(int ranks, int exchange_experts) {
-  return round_up(static_cast<int>(sizeof(NotifyMessage)) + 4 * (ranks + notified_experts(exchange_experts)),
+  return round_up(static_cast<int>(sizeof(NotifyMessage)) +
+                      4 * (ranks + notified_experts(exchange_experts) + kCountedRounds),
                   16);
 }
 
 /// One of a token's slots, as it travels with the token.
 struct alignas(16) LabelSlot : Choice {
   std::int32_t rank_index;  ///< As in Slot.
-  std::int32_t row;         ///< In the expert layouts: the slot's final row on its rank.
+  /// In the expert layouts: the slot's final row on its rank. A trip leaves before that is known, and has
+  /// Slot::expert_index instead.
+  std::int32_t row;
   float weight;
 };
 
@@ -58,7 +81,7 @@ struct alignas(16) LabelSlot : Choice {
 /// it.
 struct alignas(16) Label {
   std::int32_t token;
-  std::int32_t slots_before;  ///< NodeCounts::slots for this token.
+  std::int32_t home_rows_before;  ///< NodeCounts::home_rows for this token.
 
   MOEFERRY_HD LabelSlot* slots() { return reinterpret_cast<LabelSlot*>(this + 1); }
   MOEFERRY_HD const LabelSlot* slots() const { return reinterpret_cast<const LabelSlot*>(this + 1); }
@@ -81,6 +104,8 @@ MOEFERRY_HD constexpr int rounds_for(int tokens, int round_tokens) {
 
 struct Step {
   enum class Kind { kPostNotify, kAwaitNotify, kMoveRows };
+  /// Which part of the work a kernel does. A local one waits for nothing, and may have any number of blocks.
+  enum class Part { kAll, kLink, kLocal };
 
   Kind kind = Kind::kPostNotify;
   int index = 0;  ///< Among the steps of the call.
@@ -91,11 +116,9 @@ struct Step {
   // For kMoveRows.
   int unpacks = -1;  ///< The round that it unpacks first, or -1.
   int packs = -1;    ///< The round that it then packs, or -1.
-  int rounds = 0;
+  Part part = Part::kAll;
   /// What the transport sends of each chunk that this step packs, or 0 for just the bytes in use.
   std::int64_t padded_bytes = 0;
-  /// Combine: from one term to the next where they wait for their carrier.
-  int term_stride = 0;
 
   /// If the call fails, chunks that were queued without a host wait cannot be called back.
   bool strands_chunks = false;
@@ -110,6 +133,9 @@ struct Step {
   // The back end fills these in.
   const Location* locations = nullptr;  ///< One for each rank.
   RoundRows* round_rows = nullptr;      ///< One for each box.
+
+  MOEFERRY_HD bool has_link_work() const { return part != Part::kLocal; }
+  MOEFERRY_HD bool has_local_work() const { return part != Part::kLink; }
 };
 
 /// The argument of one step's kernel.

@@ -47,20 +47,6 @@ MOEFERRY_HD void send_records(const Block& b, int round) {
   });
 }
 
-/// The row of a slot that came from `source`, or -1 if the peer's numbers are out of range.
-template <class Block>
-MOEFERRY_HD int expert_row(const Block& b, int source, int local_expert, const RecordSlot& entry) {
-  auto index = static_cast<unsigned>(entry.expert_index);
-  MOEFERRY_UNROLL(4)
-  for (int q = 0; q < source; ++q) {
-    if (b.call.view.maskable && b.peer(q).masked) continue;
-    // This block has seen all counts arrive, so a cached load will do.
-    index += CountWord::value(b.words(b.rank(), b.layout().counts(b.epoch, q))[b.ranks() + entry.position]);
-  }
-  const LocalExpert expert = b.expert(local_expert);
-  return index < static_cast<unsigned>(expert.count) ? expert.start + static_cast<int>(index) : -1;
-}
-
 /// Writes the receiver's half of the handle for this block's share of a round of records, from the ranks for
 /// which `is_wanted(q)`.
 template <class Block, class IsWanted>
@@ -81,10 +67,10 @@ MOEFERRY_HD void receive_records(const Block& b, int round, IsWanted&& is_wanted
     const RecordSlot* record = record_at(b, b.rank(), token.rank, token.index - round * call.round_records);
     const RecordSlot entry = record[k];
     const Checksums checksums(call, b.epoch);
-    const bool here = note_slot(call, checksums, local, token.row, record, k,
-                                [&](int local_expert, const RecordSlot& slot) {
-                                  return expert_row(b, token.rank, local_expert, slot);
-                                });
+    const bool here = note_slot(
+        call, checksums, local, token.row, record, k, [&](int local_expert, const RecordSlot& slot) {
+          return expert_row(b, token.rank, local_expert, slot.position, slot.expert_index);
+        });
     if (here && entry.lead) {
       checksums.write_source(token.row, {.rank = token.rank,
                                          .token = entry.token,

@@ -23,9 +23,10 @@ class SumHeldRows : public JobSize {
         columns{0, block.call.hidden},
         call_(block.call),
         mine_(block.my_part({0, block.state().received})) {
-    items = busy = mine_.size();
+    items = mine_.size();
+    // A token has from one row to all, and a warp adds slowly. With this, eight warps share each token.
+    busy = min(items, 2);
     width = call_.top_k;
-    uneven = true;
   }
 
   MOEFERRY_HD Item locate(int item) const {
