@@ -129,7 +129,7 @@ struct Microseconds {
 /// The times of the kernels across nodes, from the table in performance.md.
 Microseconds measured_kernels(int tokens, Layout layout) {
   const std::string page = manual_page("performance.md");
-  const std::size_t row = page.find(text("\n| ", tokens, " |"), page.find("### Two GPU nodes of two ranks"));
+  const std::size_t row = page.find(text("\n| ", tokens, " |"), page.find("### Two GPU nodes"));
   std::istringstream cells(page.substr(std::min(row, page.size())));
   char bar = 0;
   char plus = 0;
