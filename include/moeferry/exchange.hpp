@@ -41,7 +41,8 @@ struct Options {
   /// Rows of each zero-copy slot. 0 means `ranks * max_tokens`, the worst case of the rank layout.
   std::int64_t zero_copy_rows = 0;
 
-  /// Lets ranks be masked. A split call then masks a silent or dead one instead of failing. One node only.
+  /// Lets ranks be masked. A split call then masks a silent or dead one instead of failing. Across nodes
+  /// this needs Transport::kGin.
   bool maskable = false;
 
   /// Anything but kAuto is a demand, and construction fails where it cannot be met: kMemory for every pair of
@@ -196,14 +197,14 @@ class Exchange {
   /// this rank's that is. Their addresses stay reserved, so handles and captured graphs stay valid. Does
   /// nothing if the exchange is asleep.
   ///
-  /// - Synchronises: finishes split calls. The host waits for every rank, and for the device.
+  /// - Synchronises: finishes split calls. The host waits for every rank, and for the device. Ranks that
+  ///   are threads on one GPU must order their replays before `stream`.
   /// - Keeps alive: live views, and blocks of the pool, stay usable. On CUDA they move to the host's memory
   ///   where the driver can do that. `unused` names parts of blocks that need not be kept, such as the free
   ///   room of an allocator that was built on allocate(). No other thread may use any of them during this
   ///   call, or during wake().
   /// - Asleep: a call that would queue work throws InvalidArgument, and the pool has no room. A replayed
-  /// graph
-  ///   poisons its outputs, and fails the exchange with Aborted.
+  ///   graph poisons its outputs, and fails the exchange with Aborted.
   /// - Across nodes: an arena that the network card may hold is kept, and the log says why.
   /// - Throws: InvalidArgument if any rank has masked another; Mismatch if a rank makes another call;
   ///   SystemError if a rank has no room for what it must keep; and late or fatal errors. All ranks then stay

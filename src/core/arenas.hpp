@@ -30,6 +30,8 @@ struct Arenas {
   Region* region = nullptr;
   /// Ranks whose kernels must fit on this rank's GPU together, itself included.
   int ranks_on_device = 1;
+  /// Whether some of those are threads of this process. A wait for the device is then a wait for them too.
+  bool shares_context = false;
 };
 
 }  // namespace moeferry

@@ -100,8 +100,11 @@ std::int64_t Exchange::sleep(Stream stream, std::span<const std::span<const std:
   Backend& backend = scope.backend();
   if (state_->asleep) return 0;
   scope.validate([&] { require(!scope.capturing(), "sleep cannot be captured in a CUDA graph"); });
+  // Nothing orders a replay on another stream before the barrier, and the two would share an epoch.
+  scope.finish_all();
+  if (backend.has_graphs() && !backend.arenas().shares_context) backend.drain();
   if (state_->options.maskable) refuse_masks(scope);
-  // This finishes any split call, and fails at once if a rank makes another call.
+  // This fails at once if a rank makes another call.
   scope.rename_barrier(kSleepInHeaders);
   scope.algorithm().barrier(scope, Op::kBarrier);
   scope.await_verdict();

@@ -1,5 +1,7 @@
 #include "memory/cuda_arena.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <optional>
@@ -15,12 +17,13 @@ namespace {
 struct Gpu {
   cudaUUID_t uuid;
   std::size_t granule;
+  std::int64_t process;
 };
 
 Gpu describe(int device) {
   cudaDeviceProp properties{};
   check_cuda(cudaGetDeviceProperties(&properties, device), "describe the GPU");
-  return {properties.uuid, granule_of(device)};
+  return {properties.uuid, granule_of(device), getpid()};
 }
 
 }  // namespace
@@ -48,8 +51,13 @@ Arenas map_cuda_arenas(Mesh& mesh, const Topology& topology, int device, std::in
 
   Arenas arenas{std::vector<std::byte*>(mesh.size()), stride, region, region.get()};
   for (const int rank : node) arenas.base[rank] = region->space().place_of(rank);
-  arenas.ranks_on_device = static_cast<int>(std::ranges::count_if(
-      gpus, [&](const Gpu& gpu) { return std::memcmp(&gpu.uuid, &own_gpu.uuid, sizeof(gpu.uuid)) == 0; }));
+  const auto is_own = [&](const Gpu& gpu) {
+    return std::memcmp(&gpu.uuid, &own_gpu.uuid, sizeof(gpu.uuid)) == 0;
+  };
+  arenas.ranks_on_device = static_cast<int>(std::ranges::count_if(gpus, is_own));
+  arenas.shares_context = std::ranges::count_if(gpus, [&](const Gpu& gpu) {
+                            return is_own(gpu) && gpu.process == own_gpu.process;
+                          }) > 1;
   return arenas;
 }
 

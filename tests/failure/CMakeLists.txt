@@ -25,7 +25,11 @@ endforeach()
 
 # In two halves, which can wait side by side.
 set(across_nodes "*Nodes*:Namespaces.*:Watcher.*:Tcp.*:Addresses.*")
-add_test(NAME failure COMMAND failure_test --gtest_filter=-${across_nodes} --gtest_brief=1)
+# These measure or fill the memory of the whole GPU.
+set(alone "Sleep.FreesTheMemory/Gpu:Sleep.AWakeWithoutMemory*/Gpu")
+add_test(NAME failure_alone COMMAND failure_test --gtest_filter=${alone})
+set_tests_properties(failure_alone PROPERTIES RUN_SERIAL ON)
+add_test(NAME failure COMMAND failure_test --gtest_filter=-${across_nodes}:${alone} --gtest_brief=1)
 add_test(NAME failure_nodes COMMAND failure_test --gtest_filter=${across_nodes})
 add_test(NAME nccl COMMAND nccl_test)
-set_tests_properties(failure failure_nodes nccl PROPERTIES TIMEOUT 600)
+set_tests_properties(failure failure_alone failure_nodes nccl PROPERTIES TIMEOUT 600)

@@ -74,10 +74,10 @@ void expect_graphs_to_outlast_sleep(Exchange& exchange, Traffic& traffic) {
     SCOPED_TRACE(text("mode ", static_cast<int>(mode)));
     const std::function<void()> step = traffic.capture_step(exchange, mode);
     for (int night = 0; night < 2; ++night) {
-      // Still queued when the sleep begins.
+      // Still queued when the sleep begins, on its stream or on another.
       traffic.load();
       step();
-      exchange.sleep(traffic.queue().stream());
+      exchange.sleep(night == 0 ? traffic.queue().stream() : nullptr);
       traffic.expect_right_output();
       exchange.wake();
       traffic.load();
