@@ -204,7 +204,7 @@ std::shared_ptr<Backend> assemble(Mesh& mesh, Exchange::State& state, const Orig
   };
   std::shared_ptr<Backend> backend;
   std::int64_t pool_bytes = 0;
-  const SizedBackendMaker make_backend = [&](Transport network) {
+  const BackendMaker make_backend = [&](Transport network) {
     mesh.together([&] {
       state.layout = layout_for(options, with_networks(state.topology, {.network = network}));
       state.chunks = chunks_for(options, state.topology, state.layout);

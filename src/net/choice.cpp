@@ -7,9 +7,11 @@
 
 namespace moeferry {
 
-Joined choose_transport(const TrialSetup& trial, std::shared_ptr<Backend> backend, const Candidates& make) {
+Joined choose_transport(const TrialSetup& trial, const Candidates& make) {
+  std::shared_ptr<Backend> backend;
   std::shared_ptr<NetTransport> gin;
   const std::optional<Error> obstacle = error_of([&] {
+    backend = make.backend(Transport::kGin);
     gin = make.gin(*backend);
     run_trial(trial, backend, gin);
   });
@@ -32,7 +34,7 @@ Joined choose_transport(const TrialSetup& trial, std::shared_ptr<Backend> backen
   gin.reset();
   backend.reset();
   make.await_teardown();
-  backend = make.backend();
+  backend = make.backend(Transport::kNccl);
   backend->net = make.nccl(*backend);
   return {backend, Transport::kNccl, Transport::kNccl, obstacle->what()};
 }

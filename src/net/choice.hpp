@@ -11,8 +11,8 @@
 
 namespace moeferry {
 
-/// Collective. Makes a back end on new arenas.
-using BackendMaker = std::function<std::shared_ptr<Backend>()>;
+/// Collective. Makes a back end on new arenas, with the room that `network` needs.
+using BackendMaker = std::function<std::shared_ptr<Backend>(Transport network)>;
 
 /// A back end that has its transport, and what the Topology says about that.
 struct Joined {
@@ -34,8 +34,8 @@ struct Candidates {
   std::function<void()> await_teardown;
 };
 
-/// Collective. Takes GIN if it can be made and passes its trial on every rank. Otherwise all ranks take NCCL,
-/// or throw if GIN is demanded. The back end is then replaced, so pass the only reference.
-Joined choose_transport(const TrialSetup& trial, std::shared_ptr<Backend> backend, const Candidates& make);
+/// Collective. Takes GIN if its larger arena fits, and it can be made and passes its trial on every rank.
+/// Otherwise all ranks take NCCL, or throw if GIN is demanded.
+Joined choose_transport(const TrialSetup& trial, const Candidates& make);
 
 }  // namespace moeferry

@@ -33,12 +33,12 @@ TrialSetup trial_on_gpu(const NetSetup& setup) {
   return {setup.mesh, setup.links, setup.chunks, copy, std::min(kTrialPatience, setup.mesh.limits().timeout)};
 }
 
-Joined join_over_gin(const NetSetup& setup, const SizedBackendMaker& make_backend) {
+Joined join_over_gin(const NetSetup& setup, const BackendMaker& make_backend) {
   try {
     require_gin(setup, nullptr);
-    const std::shared_ptr<Backend> backend = make_backend(Transport::kGin);
-    return choose_transport(trial_on_gpu(setup), backend,
-                            {.gin = [&](Backend& on) { return make_gin_transport({setup, on}); }});
+    return choose_transport(
+        trial_on_gpu(setup),
+        {.gin = [&](Backend& on) { return make_gin_transport({setup, on}); }, .backend = make_backend});
   } catch (const Error& error) {
     if (!setup.maskable) throw;
     Error(error.status(), text("maskable needs transport gin across nodes: ", error.what()), error.ranks())
@@ -46,7 +46,7 @@ Joined join_over_gin(const NetSetup& setup, const SizedBackendMaker& make_backen
   }
 }
 
-Joined join_gpus(const NetSetup& setup, Transport demand, const SizedBackendMaker& make_backend) {
+Joined join_gpus(const NetSetup& setup, Transport demand, const BackendMaker& make_backend) {
   const OnDevice on_device(setup.device.index);  // For the teardown of a transport that is not taken.
   if (demand == Transport::kGin || setup.maskable) return join_over_gin(setup, make_backend);
   const std::shared_ptr<NcclCommunicator> plain = connect_plain_nccl(setup);
@@ -63,10 +63,10 @@ Joined join_gpus(const NetSetup& setup, Transport demand, const SizedBackendMake
     if (const auto absent = error_of([&] { require_gin(setup, plain.get()); }))
       return without_gin(absent->what());
     return choose_transport(
-        trial_on_gpu(setup), make_backend(Transport::kGin),
+        trial_on_gpu(setup),
         {.gin = [&](Backend& on) { return make_gin_transport({setup, on, nullptr, patience}); },
          .nccl = make_nccl,
-         .backend = [&] { return make_backend(Transport::kNccl); },
+         .backend = make_backend,
          .await_teardown = await_nccl_tasks});
   } catch (const Error&) {
     plain->abort();
@@ -83,7 +83,7 @@ bool may_take_gin(const Options& options) {
 }
 
 Joined join_nodes(const NetSetup& setup, [[maybe_unused]] Transport demand,
-                  const SizedBackendMaker& make_backend) {
+                  const BackendMaker& make_backend) {
 #if MOEFERRY_WITH_CUDA
   if (setup.device.kind == DeviceKind::kCuda) return join_gpus(setup, demand, make_backend);
 #endif

@@ -46,13 +46,10 @@ inline std::function<std::shared_ptr<NetTransport>(const TransportSetup&)> gin_s
 /// Whether these resolved options let the nodes be joined by GIN.
 bool may_take_gin(const Options& options);
 
-/// Collective. Sizes the arenas for that network, and makes a back end on them.
-using SizedBackendMaker = std::function<std::shared_ptr<Backend>(Transport network)>;
-
 // These functions are collective, and throw on every rank or on none.
 
 /// Makes the back end and its transport. `demand` is the resolved Options::transport.
-Joined join_nodes(const NetSetup& setup, Transport demand, const SizedBackendMaker& make_backend);
+Joined join_nodes(const NetSetup& setup, Transport demand, const BackendMaker& make_backend);
 
 std::shared_ptr<NetTransport> make_host_transport(const TransportSetup& setup);
 /// Connects what make_nccl_transport() takes as TransportSetup::plain.

@@ -15,7 +15,7 @@ struct TrialSetup {
 
   Mesh& mesh;
   const Links& links;
-  ChunkLayout chunks;
+  const ChunkLayout& chunks;  ///< Follows the arena that was made last.
   Copy copy;
   Seconds patience;
 };

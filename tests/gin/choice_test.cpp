@@ -27,7 +27,17 @@ namespace moeferry {
 namespace {
 
 /// What goes wrong on the culprit.
-enum class Flaw { kNone, kAbsent, kHalfMade, kCorrupts, kSendsNoData, kLosesAPut, kReports, kInterrupted };
+enum class Flaw {
+  kNone,
+  kNoRoom,
+  kAbsent,
+  kHalfMade,
+  kCorrupts,
+  kSendsNoData,
+  kLosesAPut,
+  kReports,
+  kInterrupted
+};
 
 constexpr int kCulprit = 1;
 constexpr int kLastBatch = 4;
@@ -137,7 +147,10 @@ struct Chooser {
     const ArenaLayout layout = layout_for(options, topology);
     const Links links(topology, rank);
     const Flaw mine = rank == kCulprit ? flaw : Flaw::kNone;
-    const auto new_backend = [&] {
+    const auto new_backend = [&](Transport network) {
+      mesh->together([&] {
+        if (mine == Flaw::kNoRoom && network == Transport::kGin) throw SystemError("out of memory");
+      });
       Arenas mapped = map_host_arenas(*mesh, topology, layout.bytes);
       arenas.emplace_back(std::shared_ptr<std::byte>(mapped.mappings, mapped.base[rank]), layout.bytes);
       return make_cpu_backend({.rank = rank,
@@ -168,8 +181,8 @@ struct Chooser {
     };
     // Only a trial that is meant to hang gets a deadline that a busy machine could miss.
     const Seconds patience{flaw == Flaw::kLosesAPut ? 0.25 : 60};
-    joined = choose_transport({*mesh, links, chunks_for(options, topology, layout), copy, patience},
-                              new_backend(), make);
+    const ChunkLayout chunks = chunks_for(options, topology, layout);
+    joined = choose_transport({*mesh, links, chunks, copy, patience}, make);
     mesh->together([] {});
   }
 
@@ -209,14 +222,14 @@ class GinChoice : public testing::Test {
     printed = testing::internal::GetCapturedStderr();
   }
 
-  void expect_fall_back(const std::string& reason) const {
+  void expect_fall_back(const std::string& reason, std::size_t arenas = 2) const {
     for (const Chooser& rank : ranks) {
       rank.expect_clean();
       EXPECT_EQ(rank.joined.network, Transport::kNccl);
       EXPECT_EQ(rank.joined.host_wait_network, Transport::kNccl);
       EXPECT_NE(rank.joined.why_not_gin.find(reason), std::string::npos) << rank.joined.why_not_gin;
       EXPECT_EQ(rank.joined.why_not_gin, ranks[0].joined.why_not_gin);
-      EXPECT_EQ(rank.arenas.size(), 2U);
+      EXPECT_EQ(rank.arenas.size(), arenas);
       EXPECT_EQ(rank.log, "gone ");
     }
     EXPECT_EQ(std::ranges::count(printed, '\n'), 1) << printed;
@@ -251,6 +264,11 @@ TEST_F(GinChoice, TakesGinAfterATrialOfEveryLinkAndLeavesNoTrace) {
 TEST_F(GinChoice, FallsBackIfOneRankLacksGin) {
   choose(Flaw::kAbsent);
   expect_fall_back("rank 1: no back end");
+}
+
+TEST_F(GinChoice, FallsBackIfOneRankHasNoRoomForTheLargerArena) {
+  choose(Flaw::kNoRoom);
+  expect_fall_back("rank 1: out of memory", 1);
 }
 
 TEST_F(GinChoice, FallsBackIfOnlySomeRanksCanMakeGin) {
