@@ -99,6 +99,7 @@ class StepQueue {
   Work work_of(const Step& step) const {
     InternodeStep<Params> params{call_, step};
     params.phase = step.kind == Step::Kind::kPostNotify ? Phase::kStart : Phase::kFinish;
+    params.retires = step.last && retires_as_it_ends(scope_);
     return {params};
   }
 
@@ -156,7 +157,9 @@ class StepQueue {
   Work trip_without_rows() {
     screen_trip(scope_, call_, false);
     step_.last = !MovesRows<Params>;
-    return {trip_of(scope_, call_, next_step(Step::Kind::kAwaitNotify), false)};
+    TripStep<Params> trip = trip_of(scope_, call_, next_step(Step::Kind::kAwaitNotify), false);
+    trip.retires = step_.last && retires_as_it_ends(scope_);
+    return {trip};
   }
 
   Work send_notify_messages() {

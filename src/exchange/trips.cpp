@@ -54,8 +54,7 @@ Ticket Trips::queue(CallScope& scope, Params& call, const Handle& handle, int nu
   // A call of several rounds is never under way beside another.
   if (!call.split || !std::ranges::all_of(unfinished, is_trip)) scope.finish_all();
   if (call.split) make_room_for_split_call(scope, call);
-  // A neighbour's second split call waits for this rank to retire the epoch.
-  call.retires = !call.split && state.options.split_tokens > 0;
+  call.retires = !call.split && retires_as_it_ends(scope);
 
   Step step = first_step(scope);
   step.kind = Step::Kind::kMoveRows;

@@ -7,6 +7,12 @@ namespace moeferry {
 /// Whether this exchange's calls begin with a trip; see protocol/internode/trip.hpp.
 inline bool makes_trips(const CallScope& scope) { return scope.backend().net->puts().port != nullptr; }
 
+/// Whether a call's last kernel retires its epoch, for which a neighbour's second split call would otherwise
+/// wait until this rank's next call.
+inline bool retires_as_it_ends(const CallScope& scope) {
+  return makes_trips(scope) && scope.state().options.split_tokens > 0;
+}
+
 /// The highest limit on tokens with which a trip has room for the rows of `call`, which has been fitted.
 int most_trip_tokens(const CallScope& scope, const DispatchParams& call);
 int most_trip_tokens(const CallScope& scope, const CombineParams& call);

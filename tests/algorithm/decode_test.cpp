@@ -130,6 +130,15 @@ TEST(DecodeAcrossNodes, OverGinEachCallIsOneKernelAndNoTransfer) {
   }
 }
 
+TEST(DecodeAcrossNodes, WithMasksAScreenGoesBeforeEachHalfOfATrip) {
+  Options options = low_latency_options(128);
+  options.maskable = true;
+  RecordedRank rank(options, equal_nodes(16, 1, Transport::kGin));
+  DecodeCalls{rank, 1, 128}.dispatch(kDecodeRow, true);
+  EXPECT_EQ(rank.queued(), (Log{"trip: screen start", "trip with rows: dispatch start", "trip: screen finish",
+                                "trip with rows: dispatch finish"}));
+}
+
 TEST(DecodeAcrossNodes, OverGinOneRoundingIsOneTripOnTwoNodesAndElseTakesRounds) {
   for (const int nodes : {2, 4}) {
     RecordedRank rank(shaped_options(128), equal_nodes(nodes, 8, Transport::kGin));

@@ -14,7 +14,7 @@ moeferry_warnings(moeferry_conformance)
 
 if(MOEFERRY_SANITIZE)
   # Processes run the same code as threads, and shadow memory would not fit beside gigabytes of rows.
-  set(wanted CpuThreads.* ThreadNodes.* CpuProcesses.EveryModeTwoRanks CpuProcesses.MemcheckTwoRanks)
+  set(wanted CpuThreads.* ThreadNodes.* PutNodes.*OverGin* CpuProcesses.EveryModeTwoRanks CpuProcesses.MemcheckTwoRanks)
   set(unwanted *.Huge*)
   if(MOEFERRY_SANITIZE STREQUAL thread)
     # These vary sizes and arithmetic, not who waits for whom. The other sanitizers run them.

@@ -37,7 +37,12 @@ CONFORMANCE_CASE(StartsOverGinWaitForNoOtherNode, .suites = kOverGin) {
   with_gin(rank, kMicroBatches, [&](Exchange& exchange) {
     RoundTrip first(rank, exchange, kMicroBatches[0]);
     RoundTrip second(rank, exchange, kMicroBatches[1]);
-    for (int node = 0; node < 2; ++node) {
+    RoundTrip in_rounds(rank, exchange, {.seed = 3, .tokens = {17, 9}, .top_k = 3});
+    for (int turn = 0; turn < 4; ++turn) {
+      const int node = turn % 2;
+      // No kind of call may leave anything for the next starts to wait for.
+      if (turn == 2) exchange.barrier(rank.queue().stream());
+      if (turn == 3) in_rounds.dispatch();
       go_first(rank, rank.index() == node, [&] { first.dispatch(), second.dispatch(); });
       first.finish(), second.finish();
       go_first(rank, exchange.topology().node_of(rank.index()) == node,

@@ -141,6 +141,34 @@ TEST_P(MasksAcrossNodes, RanksThatWentOnAloneForDifferentTimesRejoin) {
   });
 }
 
+TEST_P(MasksAcrossNodes, ARankThatWasMaskedInTheLastCallGetsNoRowsOfThatCall) {
+  run(short_timeout(), [](const Member& me, MaskedRank& rank) {
+    if (me.rank != 1) {
+      rank.trip([&] { rank.traffic.dispatch(rank.exchange, Mode::kSplit); });
+      rank.traffic.queue().synchronize();
+    } else {
+      rank.traffic.load();
+    }
+    me.meet();
+    // Rank 1 is first, so it finds only what the others left behind.
+    sleep_seconds(me.rank == 1 ? 0.2 : 0.5);
+    rank.exchange.set_masked(-1, false, rank.stream);
+    for (int turn = 0; turn < 3; ++turn) rank.expect_trip_without({});
+    rank.exchange.close();
+  });
+}
+
+TEST_P(MasksAcrossNodes, ARankMayMakeMoreCallsAloneWhileTheOthersWaitToRejoin) {
+  run(30, [](const Member& me, MaskedRank& rank) {
+    rank.exchange.set_masked(-1, true, rank.stream);
+    if (me.rank == 0) sleep_seconds(0.5);
+    rank.expect_trip_without(me.all_but(me.rank));
+    rank.exchange.set_masked(-1, false, rank.stream);
+    for (int turn = 0; turn < 3; ++turn) rank.expect_trip_without({});
+    rank.exchange.close();
+  });
+}
+
 TEST_P(MasksAcrossNodes, CallsThatCannotLeaveARankOutSaySo) {
   run(30, [](const Member& me, MaskedRank& rank) {
     DispatchArgs large = rank.traffic.dispatch_args(Mode::kSplit);

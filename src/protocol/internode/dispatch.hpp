@@ -13,9 +13,9 @@
 
 namespace moeferry {
 
-/// 1. Plan: count this rank's tokens for each rank, expert and node. Post the counts to this node's ranks,
-/// and
-///    write them into a notify message for each other node. A repeated dispatch checks its handle instead.
+/// 1. Plan: count this rank's tokens for each rank, expert and node. Post the counts to this node's
+///    ranks, and write them into a notify message for each other node. A repeated dispatch checks its handle
+///    instead.
 template <class Block>
 MOEFERRY_HD bool plan_for_all_nodes(const Block& b) {
   if (b.call.reads_handle()) {
@@ -45,6 +45,7 @@ MOEFERRY_HD Outcome await_notify_and_lay_out(const Block& b) {
     const Outcome outcome = totals.add_up();
     if (outcome == Outcome::kDone) {
       totals.write_handle();
+      acquire_messages(b);
       write_reach_checksums(b);
     }
     b.grid.sync_block();

@@ -138,9 +138,20 @@ MOEFERRY_HD void forward_notify_messages(const Block& b) {
   }
 }
 
+/// In a trip no kernel ends between the writing of a message or chunk and its reading by another block. So
+/// that block acquires them, through the headers that it has polled.
+template <class Block>
+MOEFERRY_HD void acquire_messages([[maybe_unused]] const Block& b) {
+  if constexpr (Block::kTrip) {
+    b.each(b.ranks(), [&](int q) { load_acquire(b.words(b.rank(), b.layout().header(b.epoch, q))); });
+    b.grid.sync_block();
+  }
+}
+
 /// Copies the rows of each round from the messages to where the host reads them.
 template <class Block>
 MOEFERRY_HD void tell_round_rows(const Block& b) {
+  acquire_messages(b);
   const Step& step = b.call.step;
   const int rounds = min(rounds_for(b.state().most_tokens, b.call.round_tokens), kCountedRounds);
   const auto rows_in = [&](std::int64_t message, int round) {

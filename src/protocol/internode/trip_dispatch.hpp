@@ -41,12 +41,11 @@ MOEFERRY_HD Outcome finish_dispatch_trip(const Block& b) {
   const Outcome outcome = await_verdict(b, [&] { return await_notify_and_lay_out(b); });
   if (outcome != Outcome::kDone || !b.call.trip.has_rows) return outcome;
 
-  // 4. Acquire each chunk through its header, and unpack.
+  // 4. Unpack. A dispatch that plans has acquired the chunks already.
+  if (b.call.reads_handle()) acquire_messages(b);
   b.each(b.ranks(), [&](int q) {
     b.chunk_rows(q) = {0, 0};
-    if (b.peer(q).masked) return;
-    load_acquire(b.words(b.rank(), b.layout().header(b.epoch, q)));
-    open_chunk(b, q);
+    if (!b.peer(q).masked) open_chunk(b, q);
   });
   fill_gaps(b);
   return pull_rows(b) ? Outcome::kDone : Outcome::kBroken;

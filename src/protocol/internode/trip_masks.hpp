@@ -5,7 +5,7 @@
 // a split one.
 //
 // Ranks that go on without each other reach different epochs. So each keeps its *standing* in the arena of
-// every peer: kApart once it has made a call without that peer, and its epoch once it has lifted a mask.
+// every peer: kApart once it has left that peer out of a call, and its epoch once it has lifted a mask.
 // After lifting one, a rank waits until no peer is apart, and takes the highest epoch.
 
 #include "protocol/common/masks.hpp"
@@ -37,14 +37,19 @@ template <class Block>
 MOEFERRY_HD Outcome rejoin_across_nodes(const Block& b) {
   LocalState& local = b.local();
   const Word own = b.epoch - 1;
-  b.each(b.ranks(), [&](int q) {
-    if (q == b.rank() || b.peer(q).masked || has_gone(b, q)) return;
-    local.told_apart[q] = 0;
-    put_standing(b, q, own);
-  });
+  const auto tell_peers = [&] {
+    b.each(b.ranks(), [&](int q) {
+      if (q == b.rank() || b.peer(q).masked || has_gone(b, q)) return;
+      local.told_apart[q] = 0;
+      put_standing(b, q, own);
+    });
+  };
+  tell_peers();
   const Outcome outcome = mask_the_silent(
       b, [&](int q) { return standing_of(b, q) != kApart; }, [](int /*rank*/) { return false; });
   if (outcome != Outcome::kDone) return outcome;
+  // A peer that left this rank out of one more call meanwhile has erased the first word.
+  tell_peers();
   if (b.is_first_thread()) {
     Word highest = own;
     MOEFERRY_UNROLL(1)
@@ -61,21 +66,25 @@ MOEFERRY_HD Outcome rejoin_across_nodes(const Block& b) {
   return Outcome::kDone;
 }
 
+/// Tells a masked rank, once, that this one goes on without it. Its own last standing no longer counts.
+template <class Block>
+MOEFERRY_HD void part_if_masked(const Block& b, int rank) {
+  if (!b.peer(rank).masked || b.local().told_apart[rank]) return;
+  b.local().told_apart[rank] = 1;
+  store_relaxed(&recovery_of(b, rank, b.rank()).epoch, kApart);
+  if (!has_gone(b, rank)) put_standing(b, rank, kApart);
+}
+
 template <class Block>
 MOEFERRY_HD Outcome screen_before_start(const Block& b) {
-  LocalState& local = b.local();
   const bool between_calls = b.call.unfinished == 0;
-  if (between_calls && load_relaxed(&local.rejoining) != 0 && rejoin_across_nodes(b) != Outcome::kDone)
+  if (between_calls && load_relaxed(&b.local().rejoining) != 0 && rejoin_across_nodes(b) != Outcome::kDone)
     return Outcome::kBroken;
   b.each(b.ranks(), [&](int q) {
     if (q == b.rank()) return;
-    const bool gone = has_gone(b, q);
     // An unfinished call may still have that rank's rows to come.
-    if (gone && between_calls && b.call.trip.before_split_call) mask(b, q);
-    if (!b.peer(q).masked || local.told_apart[q]) return;
-    local.told_apart[q] = 1;
-    store_relaxed(&recovery_of(b, q, b.rank()).epoch, kApart);
-    if (!gone) put_standing(b, q, kApart);
+    if (between_calls && b.call.trip.before_split_call && has_gone(b, q)) mask(b, q);
+    part_if_masked(b, q);
   });
   return Outcome::kDone;
 }
@@ -103,8 +112,12 @@ MOEFERRY_HD Outcome screen_before_finish(const Block& b) {
   };
   const Outcome outcome =
       mask_the_silent(b, has_come, [&](int q) { return standing_of(b, q) == kApart && !has_notified(b, q); });
-  if (outcome == Outcome::kDone && b.is_first_thread() && *told != 0) put_stalled(b, false);
-  return outcome;
+  if (outcome != Outcome::kDone) return outcome;
+  if (b.is_first_thread() && *told != 0) put_stalled(b, false);
+  // The caller may lift the mask next, and the masked rank must then know that it has to wait for this one.
+  b.grid.sync_block();
+  b.each(b.ranks(), [&](int q) { part_if_masked(b, q); });
+  return Outcome::kDone;
 }
 
 }  // namespace moeferry
