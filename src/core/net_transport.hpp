@@ -12,7 +12,7 @@ namespace moeferry {
 
 /// The first bytes of every chunk, written by the workers that pack it.
 struct alignas(32) ChunkHead {
-  std::uint64_t stamp;  ///< A Stamp, in a notify message and in the chunk of a trip.
+  std::uint64_t stamp;  ///< See stamp_of(). Notify messages and the chunks of trips have one.
   std::uint32_t bytes;  ///< The bytes in use, this head included.
   /// The rows are not those of this call; see poison_chunks().
   std::uint32_t poisoned;
@@ -82,8 +82,9 @@ class NetTransport {
   /// False while an eager batch that overlaps is waiting on the device. Never blocks.
   virtual bool idle() { return true; }
 
-  /// Whether the device reads ChunkHead::bytes, and sends nothing for a call that has failed or is void. Then
-  /// the host gains nothing by waiting for the counts, and the transport never needs restart().
+  /// Whether, in a batch that is not counted, the device reads ChunkHead::bytes, and sends nothing for a call
+  /// that has failed or is void. Then the host gains nothing by waiting for the counts, and the transport
+  /// never needs restart().
   virtual bool steered_by_device() const noexcept { return false; }
 
   virtual Puts puts() const noexcept { return {}; }

@@ -1,5 +1,6 @@
 // The algorithm for ranks on several nodes. It queues the steps of protocol/internode/step.hpp, and between
-// them the transport's batches. A call that is one trip goes to trips.cpp instead.
+// them the transport's batches. Over GIN a trip without rows takes the place of the first two steps, and a
+// call that is one trip goes to trips.cpp instead.
 
 #include <algorithm>
 #include <utility>
@@ -360,7 +361,8 @@ class Internode final : public Algorithm {
                          std::int64_t stride) {
     const Exchange::State& state = scope.state();
     if (call.reads_handle()) {
-      // A caller who let the dispatch wait lets the later calls on its routing wait too.
+      // A caller who let the dispatch wait lets the later calls on its routing wait too. Over GIN
+      // that would gain nothing.
       call.host_waits = shape.host_waited != 0 && !call.split && !scope.backend().net->steered_by_device() &&
                         !scope.capturing();
       call.max_tokens = static_cast<int>(shape.max_tokens);

@@ -7,8 +7,8 @@ namespace moeferry {
 /// Whether this exchange's calls begin with a trip; see protocol/internode/trip.hpp.
 inline bool makes_trips(const CallScope& scope) { return scope.backend().net->puts().port != nullptr; }
 
-/// Whether a call's last kernel retires its epoch, for which a neighbour's second split call would otherwise
-/// wait until this rank's next call.
+/// Whether a call's last kernel tells the neighbours that it has left its epoch. Otherwise a neighbour's
+/// second split call waits for this rank's next call.
 inline bool retires_as_it_ends(const CallScope& scope) {
   return makes_trips(scope) && scope.state().options.split_tokens > 0;
 }
@@ -17,7 +17,8 @@ inline bool retires_as_it_ends(const CallScope& scope) {
 int most_trip_tokens(const CallScope& scope, const DispatchParams& call);
 int most_trip_tokens(const CallScope& scope, const CombineParams& call);
 
-/// All ranks that agree on a call get the same answer.
+/// True if the host does not wait and the call's limit on tokens fits a trip. It is the limit that counts,
+/// not the batch, so that all ranks get the same answer.
 template <class Params>
 bool is_one_trip(const CallScope& scope, const Params& call) {
   return makes_trips(scope) && !call.host_waits && call.max_tokens <= most_trip_tokens(scope, call);

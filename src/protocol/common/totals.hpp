@@ -3,7 +3,8 @@
 // The joint half of the routing plan. From everybody's counts, each block works out where every rank's rows
 // start in every output, and so each rank also learns of any other's overflow.
 //
-// So it is the *sender* that knows a token's final row. Say that token 7 of rank 2 names expert 5, on rank 0:
+// So the *sender* knows a token's final row, unless it sends before it has these counts. Say that token 7 of
+// rank 2 names expert 5, on rank 0:
 //
 //   Slot::expert_index = 3    three earlier tokens of rank 2 name that expert (plan.hpp)
 //   base = 10                 ranks 0 and 1 send it ten tokens

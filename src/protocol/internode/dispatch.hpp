@@ -54,7 +54,8 @@ MOEFERRY_HD Outcome await_notify_and_lay_out(const Block& b) {
 }
 
 /// 3. Pack a round's tokens into the outboxes, each with a label that holds its slots and their final rows
-///    (see common/totals.hpp). The transport then sends them.
+///    (see common/totals.hpp). A trip packs before those are known, and leaves them to the receiver; see
+///    labels.hpp. The chunks are then sent.
 template <class Block>
 MOEFERRY_HD void pack_rows(const Block& b) {
   const PackRows job(b);

@@ -82,7 +82,7 @@ MOEFERRY_HD void note_carried(const Block& b, const Received& entry, const Label
 }
 
 /// Every rank looks at every token that has come to its node in this round, with a thread for each slot. Most
-/// labels are in a peer's memory, so they are first fetched to the scratch, all in one trip.
+/// labels are in a peer's memory, so they are first fetched to the scratch, all at once.
 template <class Block>
 MOEFERRY_HD void read_labels(const Block& b) {
   static_assert(sizeof(Label) == sizeof(LabelSlot));

@@ -29,7 +29,7 @@ class ReachPlanner {
   }
 
  private:
-  /// The slots' keys go to the scratch first, so that no thread makes one trip to memory after another. Then
+  /// The slots' keys go to the scratch first, so that no thread waits for one load after another. Then
   /// each takes a run of tokens.
   MOEFERRY_HD NodeCounts plan_tile(Range tile, NodeCounts before) const {
     auto* sums = reinterpret_cast<NodeCounts*>(b_.scratch().data);

@@ -27,7 +27,7 @@
 
 namespace moeferry {
 
-/// A notify message tells the rows of this many rounds. The chunks of later rounds are padded.
+/// A notify message tells the rows of this many rounds. Later ones go over GIN, or else are padded.
 inline constexpr int kCountedRounds = 256;
 
 /// The value of ChunkHead::stamp.

@@ -6,9 +6,11 @@
 // Otherwise the steps of step.hpp follow. A split call cuts the kernel in two, after the sending.
 //
 // Nobody is asked, so a put could overwrite what a peer has yet to read. Calls therefore take five sets of
-// boxes in turn. A rank has at most two calls unfinished and skips one epoch after a failure, so before it
-// starts call n it has had every rank's header for n - 3 or later. They had all finished n - 5 when they sent
-// that.
+// boxes in turn. A rank has at most two calls unfinished, and skips one epoch after a failure. So when it
+// starts call 10, which has the boxes of call 5:
+//
+//   it has finished call 8, or 7 if it skipped 8, and so has had every peer's header for 7 or later;
+//   a peer that had started 7 had at most 6 and 7 unfinished, and so had finished 5.
 //
 // Puts arrive in any order. So each link has a signal for each set, which counts its puts, and the head of a
 // message is stamped with the epoch and with the count that the signal reaches once all of that call's have

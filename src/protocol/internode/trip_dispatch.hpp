@@ -1,7 +1,7 @@
 #pragma once
 
-// The trip of a dispatch; see trip.hpp. It has the numbered parts of dispatch.hpp, but packs before it hears
-// from any peer.
+// The trip of a dispatch; see trip.hpp. It has the numbered parts of dispatch.hpp, but packs (3) before it
+// hears from any peer (2).
 
 #include "protocol/internode/dispatch.hpp"
 #include "protocol/internode/trip_messages.hpp"
@@ -39,6 +39,7 @@ MOEFERRY_HD Outcome finish_dispatch_trip(const Block& b) {
 
   // 2. Wait for the messages, forward them, and lay out the rows.
   const Outcome outcome = await_verdict(b, [&] { return await_notify_and_lay_out(b); });
+  // A trip without rows ends here, and StepQueue::move_rows() has the rest of the call.
   if (outcome != Outcome::kDone || !b.call.trip.has_rows) return outcome;
 
   // 4. Unpack. A dispatch that plans has acquired the chunks already.
