@@ -170,7 +170,7 @@ class Copies(NamedTuple):
 def _is_made_of_words(stack: Tensor) -> bool:
     if torch.compiler.is_compiling() or stack.dim() < 2 or stack.numel() == 0 or not stack.is_contiguous():
         return False
-    return (stack[0].nbytes | stack.storage_offset() * stack.itemsize) % 8 == 0
+    return (stack[0].nbytes | int(stack.storage_offset()) * stack.itemsize) % 8 == 0
 
 
 def _as_integers(stack: Tensor) -> Tensor:
