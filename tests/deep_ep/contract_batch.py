@@ -26,7 +26,8 @@ def replayable(step, device):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = step()
-    return lambda: (graph.replay(), outputs)[1]
+    # The graph reads tensors that `step` may be the last to hold.
+    return lambda held=step: (graph.replay(), outputs)[1]
 
 
 class Batch:

@@ -38,7 +38,7 @@ class FabricSpace final : public AddressSpace {
   }
 
   std::shared_ptr<Physical> allocate_shared(Sharing sharing) override {
-    const std::shared_ptr<Physical> memory = host_->allocate_shared(sharing);
+    std::shared_ptr<Physical> memory = host_->allocate_shared(sharing);
     paths_.erase(memory.get());
     if (sharing == Sharing::kByDescriptor) return memory;
     if (!fabric_.has_channel) throw SystemError("it has no channel");

@@ -126,7 +126,10 @@ TEST_P(Sleep, CallsUseThePoolAgain) {
   run_job(2, [](const Member& me) {
     setenv("MOEFERRY_LARGE_PATHS", "1", 1);
     Traffic traffic(GetParam(), me.rank, true);
-    Exchange exchange(me.group(), traffic.options());
+    Options options = traffic.options();
+    // On a GPU a small call uses the pool only with these.
+    options.local_sms = 1;
+    Exchange exchange(me.group(), options);
     for (int night = 0; night < 4; ++night) {
       traffic.load();
       traffic.dispatch(exchange);

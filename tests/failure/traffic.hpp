@@ -24,6 +24,8 @@ class Traffic {
 
   /// With `pooled`, no mailbox holds the batch: calls use the pool, and some ranks pipeline. None is split.
   Traffic(DeviceKind kind, int rank, bool pooled = false);
+  /// Outputs that the library has allocated are freed on the queue's stream, so they go first.
+  ~Traffic() { dispatched = {}; }
 
   /// Sized for every mode.
   Options options(double timeout_seconds = 15) const;

@@ -46,9 +46,10 @@ bool receive_all(const UniqueFd& socket, void* data, std::int64_t bytes) {
 /// Sends the puts for one peer. Those to a dead peer are lost, and harm no other link.
 class PutSender {
  public:
-  PutSender(UniqueFd socket, std::byte* arena)
+  PutSender(UniqueFd socket, std::byte* arena, Word& departures)
       : socket_(std::move(socket)),
         arena_(arena),
+        departures_(departures),
         thread_([this](const std::stop_token& stop) { run(stop); }) {}
   ~PutSender() { shutdown(socket_.get(), SHUT_RDWR); }
 
@@ -72,8 +73,10 @@ class PutSender {
       queue_.pop_front();
       lock.unlock();
       if (put.signal >= 0) std::memcpy(&put.first_word, arena_ + put.from, sizeof(Word));
+      const std::vector<std::byte> rest(arena_ + put.from + 8, arena_ + put.from + put.bytes);
+      add_acquire_release(&departures_, 1);
       char receipt = 0;
-      if (send_all(socket_, &put, sizeof(put)) && send_all(socket_, arena_ + put.from + 8, put.bytes - 8))
+      if (send_all(socket_, &put, sizeof(put)) && send_all(socket_, rest.data(), std::ssize(rest)))
         receive_all(socket_, &receipt, 1);
       lock.lock();
       --unfinished_;
@@ -83,6 +86,7 @@ class PutSender {
 
   UniqueFd socket_;
   std::byte* arena_;
+  Word& departures_;
   std::mutex mutex_;
   std::condition_variable_any changed_;
   std::deque<Put> queue_;
@@ -110,7 +114,7 @@ class PutTransport final : public NetTransport, public PutPort {
         const sockaddr_un address = address_of(setup.mesh, peer);
         require(connect(link.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) == 0,
                 "cannot connect");
-        senders_.push_back(std::make_unique<PutSender>(std::move(link), arena_.get()));
+        senders_.push_back(std::make_unique<PutSender>(std::move(link), arena_.get(), departures_));
       }
     });
     for (int peer = 0; peer < setup.mesh.size(); ++peer) {
@@ -157,6 +161,7 @@ class PutTransport final : public NetTransport, public PutPort {
   void receive(const UniqueFd& link) {
     auto& doorbell = *reinterpret_cast<cpu::Doorbell*>(arena_.get() + ArenaLayout::doorbell());
     for (Put put{}; receive_all(link, &put, sizeof(put));) {
+      load_acquire(&departures_);
       store_release(reinterpret_cast<Word*>(arena_.get() + put.to), put.first_word);
       doorbell.ring();
       if (!receive_all(link, arena_.get() + put.to + 8, put.bytes - 8)) break;
@@ -171,6 +176,8 @@ class PutTransport final : public NetTransport, public PutPort {
   std::shared_ptr<NetTransport> rounds_;
   std::shared_ptr<std::byte> arena_;
   std::vector<Word> signals_;
+  /// A reply follows the put that it answers, but ThreadSanitizer cannot see that through another process.
+  Word departures_ = 0;
   std::vector<std::unique_ptr<PutSender>> senders_;
   std::list<UniqueFd> inbound_;
   std::vector<std::jthread> receivers_;

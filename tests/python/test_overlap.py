@@ -30,7 +30,8 @@ class Gemm:
         # One short of the value that releases a run.
         self.counters = torch.full((experts, -(-capacity // rows)), 2, dtype=torch.int32, device=ep.device)
         self.signals, self.done = moeferry.Signals(self.counters, 3, rows), self.counters + 1
-        self.stream = torch.cuda.Stream() if self.out.is_cuda else None
+        # Streams of one priority can share a hardware queue, in which these copies would follow the combine.
+        self.stream = torch.cuda.Stream(priority=-1) if self.out.is_cuda else None
         if self.stream:
             torch.cuda.synchronize()
 
@@ -73,7 +74,9 @@ def test_no_row_is_read_before_its_signal(device, reduction):
             with gemm.running():
                 call = ep.start_combine if split else ep.combine
                 out = call(gemm.out, got, topk_weights=batch.weights, **options)
-                same(out.finish() if split else out, batch.combined(sign_of) + batch.x.cpu())
+                out = out.finish() if split else out
+            # A copy to the host waits inside the driver, where it can hold up the other thread's launches.
+            same(out, batch.combined(sign_of) + batch.x.cpu())
 
 
 @on_one_node
