@@ -74,6 +74,9 @@ def bench_kineto(
     del suppress_kineto_output
     on_gpu = torch.cuda.is_available()
     fn()
+    # The profiler's start holds up the driver, and a call that is still under way may wait for other ranks.
+    if on_gpu:
+        torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
         for _ in range(num_tests):
             if flush_l2 and on_gpu:
