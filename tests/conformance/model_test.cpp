@@ -126,8 +126,10 @@ struct Microseconds {
   std::string cell() const { return text(" ", std::lround(dispatch), " + ", std::lround(combine), " |"); }
 };
 
+enum Column { kRankLayout = 1, kExpertLayout = 2, kExpertLayoutOverGin = 6 };
+
 /// The times of the kernels across nodes, from the table in performance.md.
-Microseconds measured_kernels(int tokens, Layout layout) {
+Microseconds measured_kernels(int tokens, Column wanted) {
   const std::string page = manual_page("performance.md");
   const std::size_t row = page.find(text("\n| ", tokens, " |"), page.find("### Two GPU nodes"));
   std::istringstream cells(page.substr(std::min(row, page.size())));
@@ -135,8 +137,7 @@ Microseconds measured_kernels(int tokens, Layout layout) {
   char plus = 0;
   Microseconds times;
   cells >> bar >> tokens;
-  for (int column = layout == Layout::kRank ? 1 : 2; column > 0; --column)
-    cells >> bar >> times.dispatch >> plus >> times.combine;
+  for (int column = wanted; column > 0; --column) cells >> bar >> times.dispatch >> plus >> times.combine;
   EXPECT_TRUE(cells) << "performance.md has no times for " << tokens << " tokens";
   return times;
 }
@@ -155,6 +156,14 @@ struct TimedCall {
     return (nodes - 1) * bytes / kLinkBytesPerMicrosecond;
   }
 
+  /// The same for a call that is one trip, whose notify message has only `counts`.
+  double in_a_trip(const model::Load& load, int counts) const {
+    const std::int64_t saved =
+        model.notify_bytes() - model::Model::short_notify_bytes(counts, static_cast<std::int64_t>(tokens));
+    return on_the_link(load, model.chance_of_node()) -
+           (nodes - 1) * static_cast<double>(saved) / kLinkBytesPerMicrosecond;
+  }
+
   model::Model model;
   int nodes;
   double tokens;
@@ -165,27 +174,32 @@ struct TimedCall {
 TEST(Model, GivesTheTimesOfADecodeStep) {
   const std::map<int, Microseconds> deep_ep = {
       {16, {118, 195}}, {32, {155, 273}}, {64, {173, 314}}, {128, {192, 369}}, {256, {194, 360}}};
-  const Microseconds kernels = measured_kernels(128, Layout::kExpert);
+  const Microseconds kernels = measured_kernels(128, kExpertLayout);
+  const Microseconds trips = measured_kernels(128, kExpertLayoutOverGin);
   std::string rows;
   for (const int ranks : kTableRanks) {
     const TimedCall call(ranks, 128);
     EXPECT_EQ(call.model.rounds(call.out, 128) + call.model.rounds(call.back, 128), 2);
-    const auto times = [&](double share, int trips) {
-      return Microseconds{kernels.dispatch + trips * kTripMicroseconds + call.on_the_link(call.out, share),
-                          kernels.combine + trips * kTripMicroseconds + call.on_the_link(call.back, share)};
-    };
-    Microseconds adapter = times(1, 2);
-    adapter.combine += measured_kernels(1, Layout::kExpert).dispatch + 2 * kTripMicroseconds +
-                       call.on_the_link(model::Model::dispatch(8, 0, 8), 1);
-    rows += text("| ", ranks, " |", times(1, 2).cell(), times(call.model.chance_of_node(), 4).cell(),
-                 adapter.cell(), deep_ep.at(ranks).cell(), '\n');
+    const Microseconds nccl{kernels.dispatch + 2 * kTripMicroseconds + call.on_the_link(call.out, 1),
+                            kernels.combine + 2 * kTripMicroseconds + call.on_the_link(call.back, 1)};
+    const Microseconds gin{trips.dispatch + kTripMicroseconds + call.in_a_trip(call.out, ranks + 256),
+                           trips.combine + kTripMicroseconds + call.in_a_trip(call.back, 0)};
+    const model::Load weights = model::Model::dispatch(8, 0, 8);
+    Microseconds adapter = nccl;
+    adapter.combine +=
+        measured_kernels(1, kExpertLayout).dispatch + 2 * kTripMicroseconds + call.on_the_link(weights, 1);
+    Microseconds adapter_over_gin = gin;
+    adapter_over_gin.combine += measured_kernels(1, kExpertLayoutOverGin).dispatch + kTripMicroseconds +
+                                call.in_a_trip(weights, ranks + 256);
+    rows += text("| ", ranks, " |", nccl.cell(), gin.cell(), adapter.cell(), adapter_over_gin.cell(),
+                 deep_ep.at(ranks).cell(), '\n');
   }
   expect_in_manual(rows);
 }
 
 TEST(Model, GivesTheTimesOfALargeBatch) {
   const std::map<int, std::pair<double, double>> deep_ep_gb_per_s = {{16, {90, 81}}, {32, {61, 61}}};
-  const Microseconds kernels = measured_kernels(4096, Layout::kRank);
+  const Microseconds kernels = measured_kernels(4096, kRankLayout);
   std::string rows;
   for (const int ranks : kTableRanks) {
     const TimedCall call(ranks, 4096);
