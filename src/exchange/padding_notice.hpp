@@ -9,7 +9,7 @@ namespace moeferry {
 /// Only rank 0 does, and once for each remedy.
 class PaddingNotice {
  public:
-  /// `call` is padded to its `max_tokens`, and with `at_home` to a row for each slot of those.
+  /// `call` is padded to `rows_per_token` rows for each of its `max_tokens`.
   void consider(const Exchange::State& state, const RowParams& call, int rows_per_token);
 
  private:

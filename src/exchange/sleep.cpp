@@ -29,7 +29,6 @@ void set_broken(Backend& backend, Word value) {
 
 /// Ranks could not agree on who takes part, and one that is left out would go on mapping the others' memory.
 void refuse_masks(CallScope& scope) {
-  scope.finish_all();
   scope.await_verdict();
   Backend& backend = scope.backend();
   std::vector<std::int32_t> mask(scope.state().size);

@@ -17,10 +17,7 @@ enum class Closer { kCallback, kOtherThread };
 void close_during(DeviceKind kind, bool two_nodes, Closer closer,
                   const std::function<void(Traffic&, Exchange&)>& call, Mode mode = Mode::kHostWait) {
   run_job(2, [&](const Member& me) {
-    // Ranks of one GPU can share a communicator only if NCCL takes them for different hosts.
-    setenv("NCCL_HOSTID", text("rank-", me.rank).c_str(), 1);
-    setenv("NCCL_SOCKET_IFNAME", "lo", 0);
-    setenv("NCCL_IB_DISABLE", "1", 0);
+    pose_as_a_host(me);
     Traffic traffic(kind, me.rank);
     Options options = traffic.options(3600);
     if (two_nodes) options.node = text("node-", me.rank);

@@ -186,10 +186,7 @@ TEST(FabricNodes, ARankOnAnotherMachineCanBeMasked) {
 TEST(FabricNodesGpu, TheMachinesAreOneNodeIfAndOnlyIfTheDriverShares) {
   if (!has_gpu()) GTEST_SKIP() << "there is no CUDA device";
   run_job(2, [](const Member& me) {
-    // Ranks of one GPU can share a communicator only if NCCL takes them for different hosts.
-    setenv("NCCL_HOSTID", text("rank-", me.rank).c_str(), 1);
-    setenv("NCCL_SOCKET_IFNAME", "lo", 0);
-    setenv("NCCL_IB_DISABLE", "1", 0);
+    pose_as_a_host(me);
     Traffic traffic(DeviceKind::kCuda, me.rank);
     const std::shared_ptr<AddressSpace> space =
         make_cuda_space(traffic.queue().device().index, 1, 2 << 20, SpaceUse::kProbe);

@@ -408,10 +408,7 @@ class SleepAcrossNodes : public OnEachDevice {
  protected:
   static void run(const std::function<void(const Member&, Traffic&, Exchange&)>& body) {
     run_job(4, [&](const Member& me) {
-      // Ranks of one GPU can share a communicator only if NCCL takes them for different hosts.
-      setenv("NCCL_HOSTID", text("rank-", me.rank).c_str(), 1);
-      setenv("NCCL_SOCKET_IFNAME", "lo", 0);
-      setenv("NCCL_IB_DISABLE", "1", 0);
+      pose_as_a_host(me);
       setenv("NCCL_GRAPH_REGISTER", "0", 0);
       Traffic traffic(GetParam(), me.rank);
       Options options = traffic.options(30);

@@ -201,16 +201,17 @@ def test_a_graph_keeps_its_outputs_beside_eager_calls_that_use_the_pool(device):
         same(out, batch.combined())
 
 
+def free_bytes():
+    torch.cuda.synchronize()
+    dist.barrier()
+    free, _ = torch.cuda.mem_get_info()
+    dist.barrier()
+    return free
+
+
 @pytest.mark.parametrize("settings", ["expandable_segments:False", "expandable_segments:True"])
 @on("cuda")
 def test_release_gives_the_memory_back(device, settings):
-    def free_bytes():
-        torch.cuda.synchronize()
-        dist.barrier()
-        free, _ = torch.cuda.mem_get_info()
-        dist.barrier()
-        return free
-
     gc.collect()
     torch._C._accelerator_setAllocatorSettings(settings)
     try:

@@ -7,10 +7,9 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from batches import Batch, open_exchange, same
 from ranks import on, on_devices, on_one_node, on_ranks
-from test_pool import batch_of, counts, open_pooled
+from test_pool import batch_of, counts, free_bytes, open_pooled
 
 import moeferry
 
@@ -18,14 +17,6 @@ import moeferry
 def round_trip(ep, batch):
     got = ep.dispatch(*batch.arguments)
     same(ep.combine(got.x, got), batch.combined())
-
-
-def free_bytes():
-    torch.cuda.synchronize()
-    dist.barrier()
-    free, _ = torch.cuda.mem_get_info()
-    dist.barrier()
-    return free
 
 
 @on_devices
