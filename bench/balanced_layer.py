@@ -22,7 +22,7 @@ import moeferry
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
-    sizes = {"tokens": 4096, "experts": 64, "top-k": 6, "hidden": 2048, "intermediate": 1408, "steps": 15}
+    sizes = {"tokens": 4096, "experts": 64, "top-k": 6, "hidden": 2048, "intermediate": 1408, "steps": 16}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
     parser.add_argument("--skew", type=float, default=2.0, help="rank 0's load over the mean; default: 2")
@@ -70,12 +70,15 @@ def measure(args: argparse.Namespace, ep: moeferry.Exchange, dtype: torch.dtype)
         for routing, ids in (("uniform", route(args, ep, 1)), ("skewed", route(args, ep, args.skew)))
         for balance in (False, moeferry.Balance(keep_copies=args.keep_copies))
     }
-    # The cases take turns, so that a change of clock or load meets all alike. The first turns warm up.
-    turns = [
-        [seconds_of_a_step(layer, x, ids, weights) for layer, ids in cases.values()]
-        for _ in range(3 + args.steps)
-    ]
-    medians = [statistics.median(each) for each in zip(*turns[3:], strict=True)]
+    # A GPU's clock depends on what it has just run. In four such turns each case follows each other one. The
+    # first turns warm up.
+    times: dict[str, list[float]] = {name: [] for name in cases}
+    for turn in range(3 + args.steps):
+        for place in (0, 1, 3, 2):
+            name = list(cases)[(place + turn) % len(cases)]
+            layer, ids = cases[name]
+            times[name].append(seconds_of_a_step(layer, x, ids, weights))
+    medians = [statistics.median(each[3:]) for each in times.values()]
     for (name, (layer, _)), median in zip(cases.items(), medians, strict=True):
         stats, counts = layer.stats(), torch.zeros(ep.size, 2)
         counts[ep.rank] = torch.tensor([stats.rows, stats.copies]) / stats.calls

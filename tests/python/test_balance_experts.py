@@ -8,7 +8,7 @@ import torch
 from batches import same
 from ranks import on, on_devices, on_one_node, on_ranks
 from skewed import FREE, HIDDEN, Skewed, close, copies_made, exchange, watching_guests
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -240,3 +240,47 @@ def test_experts_that_differ_in_more_than_their_tensors_are_refused_on_the_first
 
     with exchange("cpu", experts=2) as ep, pytest.raises(moeferry.InvalidArgument, match="have no expert"):
         moeferry.ExpertParallel(ep, [Mlp(number) for number in ep.local_experts], balance=True)
+
+
+class Watched(nn.Module):
+    """Notes where autograd puts the gradients of its weights, and may share or keep them."""
+
+    def __init__(self, ep, keep=None, shared=False):
+        super().__init__()
+        torch.manual_seed(ep.rank)
+        self.weight = nn.Parameter(torch.randn(len(ep.local_experts), HIDDEN, HIDDEN) / 4)
+        self.twin = nn.Parameter(self.weight.detach() / 3) if shared else None
+        self.keep, self.seen = keep or Tensor.data_ptr, []
+
+    def forward(self, got):
+        # The backward of a sum hands one tensor to both terms.
+        weight = self.weight if self.twin is None else self.weight + self.twin
+        weight.register_hook(lambda grad: self.seen.append((self.keep(grad), grad.clone())))
+        return torch.tanh(got.x @ weight)
+
+
+def base_of(grad):
+    return grad if grad._base is None else grad._base
+
+
+def train_watched(ep, **options):
+    layer = moeferry.ExpertParallel(ep, Watched(ep, **options), balance=FREE, layout="slab").to(ep.device)
+    layer(*Skewed(ep, seed=3).arguments()).sum().backward()
+    assert copies_made(layer) > 0
+    return layer.experts
+
+
+@on_one_node
+def test_the_gradient_of_a_stack_is_not_copied(device):
+    with exchange(device, experts=6) as ep:
+        experts = train_watched(ep)
+        assert experts.weight.grad.data_ptr() in [address for address, _ in experts.seen]
+
+
+@on_one_node
+def test_a_gradient_that_others_hold_is_not_overwritten(device):
+    with exchange(device, experts=6) as ep:
+        compare(ep, Watched(ep, shared=True), layout="slab")
+        for keep in (lambda grad: grad, Tensor.detach, lambda grad: grad[:], base_of, Tensor.untyped_storage):
+            for kept, original in train_watched(ep, keep=keep).seen:
+                same(original.new_empty(0).set_(kept).view(original.shape), original)

@@ -43,15 +43,17 @@ def forward(
     if step is None:
         return None
 
+    copies = step.copies
     if layer._is_list:
-        lent = step.copies.lent.tolist()
+        lent = copies.lent.tolist()
         weights, trained = _weights_of_list(layer, lent)
         run_own: Any = functools.partial(_run_own_list, layer, lent)
     else:
+        copies = copies._replace(lent=copies.lent[: step.lends], slots=copies.slots[: step.lends])
         trained, run_own = _trained_of_stack(layer, weights, tokens), functools.partial(_run_own_stack, layer)
 
     own = layer._dispatch(tokens, step.to_owners, router_weights, options)
-    for_slots = _options_for_slots(options, balancer.slots, step.copies.slots_of_a_rank)
+    for_slots = _options_for_slots(options, balancer.slots, copies.slots_of_a_rank)
     lodged = layer._dispatch(tokens, step.to_slots, router_weights, for_slots)
     layer._tally.add(own.counts, dropped)
     balance_ops.tally_copies(
@@ -68,7 +70,7 @@ def forward(
         lambda tensors: _run_guests(layer, tensors, lodged),
         weights,
         trained if torch.is_grad_enabled() else [],
-        guests.Loan(step.copies, layer._is_list, keeps, balancer.host_waits, divisor),
+        guests.Loan(copies, layer._is_list, keeps, balancer.host_waits, divisor),
         anchor,
         [] if lodged._anchor is None else [lodged._anchor],
     )

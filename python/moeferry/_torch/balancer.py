@@ -25,6 +25,7 @@ class Step(NamedTuple):
     to_owners: Tensor  #: The router's ids, with -1 for what goes to a copy.
     to_slots: Tensor  #: For those, the slot as counted over all ranks; else -1.
     copies: Copies
+    lends: int  #: No more of this rank's experts have copies.
     moved: Tensor  #: For each of this rank's experts, the rows that its copies take.
     guests: Tensor  #: The expert in each of this rank's slots, or -1.
 
@@ -88,27 +89,30 @@ class Balancer:
         words = balance_ops.plan_copies(
             mine, self._nodes, experts, *self._limits, self.host_waits, exchange._key
         )
-        plan = StepPlan(*words.split(StepPlan.sizes(self.slots, experts)))
 
-        most_lent, most_copies = self._limits.most_lent, self._most_copies
+        most_lent = lends = self._limits.most_lent
+        most_copies = self._most_copies
         if self.host_waits:
-            most_lent, most_copies = self._read(plan)
+            most_lent, most_copies, lends = self._read(words)
             if most_lent == 0:
                 return None
         elif not torch.compiler.is_compiling() and not self.has_agreed and not is_capturing(words.device):
-            self._read(plan)  # Once, since ranks that differ would never balance, and nothing would say so.
+            self._read(words)  # Once, since ranks that differ would never balance, and nothing would say so.
+        plan = StepPlan(*words.split(StepPlan.sizes(self.slots, experts)))
         slots = _slots_of(keys, plan).view(ids.shape).gather(1, torch.searchsorted(ids, topk_idx))
         return Step(
             to_owners=torch.where(slots < 0, topk_idx, -1),
             to_slots=slots,
             copies=Copies.of(exchange, plan.experts, self._own, most_lent, most_copies, self._num_sms),
+            lends=lends,
             moved=plan.moved[self._own.start : self._own.stop],
             guests=plan.experts.view(exchange.size, -1)[exchange.rank],
         )
 
-    def _read(self, plan: StepPlan) -> tuple[int, int]:
-        """Waits for the most experts that a rank lends, and the most copies of one."""
-        most_lent, most_copies, dissenter = plan.summary.tolist()
+    def _read(self, words: Tensor) -> tuple[int, int, int]:
+        """Waits for the most experts that a rank lends, the most copies of one, and this rank's loans."""
+        summary, experts, *_ = StepPlan.sizes(self.slots, self._experts)
+        most_lent, most_copies, dissenter, *copied = words[: summary + experts].tolist()
         if dissenter >= 0:
             raise Mismatch(
                 f"ranks 0 and {dissenter} differ in the layer's balance or host_wait, "
@@ -116,7 +120,7 @@ class Balancer:
                 [0, dissenter],
             )
         self.has_agreed = True
-        return most_lent, most_copies
+        return most_lent, most_copies, sum(expert in self._own for expert in set(copied))
 
 
 def _slots_of(keys: Tensor, plan: StepPlan) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from moeferry._errors import InvalidArgument
-from moeferry._torch import balance_ops, recomputation
+from moeferry._torch import balance_ops, ownership, recomputation
 from moeferry._torch.copyable import Weights
 from moeferry._torch.transfer import Copies
 
@@ -62,8 +62,10 @@ class _Lend(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, tie: Tensor | None, guests: Tensor | None, *parts: Tensor | None) -> Any:
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
         loan: Loan = ctx.loan
+        may_overwrite = not loan.is_list and ownership.is_unshared(grads, 2, yardstick=0)
+        _, guests, *parts = grads
         copies, (of_guests, of_a_part) = loan.copies, ctx.shapes
         zero = copies.lent.new_zeros((), dtype=ctx.dtype)
         own = [zero.expand(of_a_part) if part is None else part for part in parts]
@@ -74,8 +76,12 @@ class _Lend(torch.autograd.Function):
             return None, None, None, *[None] * len(parts)
         if loan.is_list:
             totals = sums.unbind()
+        elif len(sums) == 0 and loan.divisor == 1:
+            totals = (own[0],)
         else:
-            totals = ((own[0] / loan.divisor).index_copy_(0, copies.lent, sums / loan.divisor),)
+            stack = own[0] if may_overwrite else own[0].clone()
+            copies.put_back(sums, stack)
+            totals = (stack if loan.divisor == 1 else stack.div_(loan.divisor),)
         # A weight that no rank has used gets no gradient, as in a step without copies. FSDP counts on that.
         return (
             None,
@@ -170,7 +176,7 @@ class _Tie(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.dropper is not None:
             ctx.dropper.fetch_again()
-        return grad, None, *(grad.new_empty(0, dtype=torch.float32) for _ in range(ctx.ties))
+        return grad, None, *(ownership.new_yardstick(grad) for _ in range(ctx.ties))
 
 
 def run_with_guests(

@@ -100,7 +100,8 @@ class Copies(NamedTuple):
         """``wanted`` has an id or -1 for each slot of each rank, and ``own`` the ids in this rank's stack.
 
         The bounds are on the ids of one rank that are wanted, and on the slots that want one id. All ranks
-        must pass the same. They fix the shapes, so the calls cost as much as if they were reached.
+        must pass the same. They fix the shapes, so the calls cost as much as if they were reached, unless a
+        rank cuts off the entries that go nowhere.
         """
         matches = torch.arange(own.start, own.stop, device=wanted.device)[:, None] == wanted
         lent = matches.any(1).int().argsort(descending=True, stable=True)[:most_lent]
@@ -115,6 +116,12 @@ class Copies(NamedTuple):
         # PyTorch indexes element by element, so wider ones are faster.
         words = stack.flatten(1).view(torch.int64).index_select(0, self.lent)
         return words.view(stack.dtype).view(len(self.lent), *stack.shape[1:])
+
+    def put_back(self, lent: Tensor, stack: Tensor) -> None:
+        """The inverse of ``lent_of``. Local."""
+        if _is_made_of_words(stack) and _is_made_of_words(lent):
+            stack, lent = (each.flatten(1).view(torch.int64) for each in (stack, lent))
+        stack.index_copy_(0, self.lent, lent)
 
     def send(self, lent: Tensor, out: Tensor) -> None:
         """Fills those of this rank's slots in ``out`` that want an expert, from all ranks' ``lent_of``."""
