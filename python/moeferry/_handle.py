@@ -1,5 +1,6 @@
 """What a dispatch returns."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +9,15 @@ import numpy as np
 from moeferry import _native
 from moeferry._errors import InvalidArgument
 from moeferry._names import Array, dtype_name
-from moeferry._shape import EncodedShape, RoutingShape, decode_shape, encode_shape, view_part, without_id
+from moeferry._shape import (
+    EncodedShape,
+    RoutingShape,
+    decode_shape,
+    encode_shape,
+    has_weights,
+    start_of_part,
+    without_id,
+)
 
 _LOST_WEIGHTS = (
     "the router weights require grad, but a handle that was rebuilt from its shape and vectors has lost its "
@@ -99,14 +108,16 @@ class Handle:
                 if isinstance(self._weights, str):
                     raise InvalidArgument(self._weights)
                 return self._weights
-        return self._part("weights", self.received, (self.shape.received, self.shape.top_k))
+        shape = self.shape
+        return self._part("weights", self.received, (shape.received, shape.top_k))
 
     def _part(self, name: str, words: Array, size: tuple[int, ...]) -> Array:
         if isinstance(words, np.ndarray):
-            return view_part(words, self._fields, name, size, np.float32)
-        from moeferry._torch import slots
+            part = words[start_of_part(words, self._fields, name) :][: math.prod(size)]
+            return (part.view(np.float32) if name.endswith("weights") else part).reshape(size)
+        import moeferry._torch.slots
 
-        return slots.part_of(words, self._fields, name, size)
+        return moeferry._torch.slots.part_of(words, self._fields, name, size)
 
 
 class Dispatched(Handle):
@@ -144,7 +155,7 @@ class Dispatched(Handle):
     @property
     def topk_weights(self) -> Array | None:
         """Rank layout, if weights were sent: float32 [rows, top_k], 0 where ``topk_idx`` is -1."""
-        if self.topk_idx is None or not self.shape.has_weights:
+        if self.topk_idx is None or not has_weights(self._fields):
             return None
         return self.slot_weights
 
@@ -158,7 +169,7 @@ class Dispatched(Handle):
             from moeferry._torch.slots import Slots
 
             weights = Slots(self.sent, self.received, without_id(self._fields)).to_rows(self.slot_weights)
-        return None if weights is None else weights.reshape(self.x.shape[:-1])
+        return weights if weights is None or self.x.ndim == 2 else weights.reshape(self.x.shape[:-1])
 
     @property
     def host_counts(self) -> list[int] | None:

@@ -1,6 +1,5 @@
 """The shape of a routing, and where a handle's arrays lie in its two vectors."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -41,11 +40,13 @@ class RoutingShape(NamedTuple):
     weights_need_grad: bool = False  #: Autograd recorded the dispatch, and its weights require grad.
 
 
-_EXCHANGE_ID, _LAYOUT, _CAPACITY = map(RoutingShape._fields.index, ("exchange_id", "layout", "capacity"))
+_EXCHANGE_ID, _LAYOUT, _HAS_WEIGHTS, _CAPACITY = map(
+    RoutingShape._fields.index, ("exchange_id", "layout", "has_weights", "capacity")
+)
 
 
 def decode_shape(encoded: EncodedShape, weights_need_grad: bool = False) -> RoutingShape:
-    exchange_id, layout, ranks, num_experts, local_experts, top_k, alignment, has_weights, *rest = encoded
+    exchange_id, layout, ranks, num_experts, local_experts, top_k, alignment, weighted, *rest = encoded
     tokens, max_tokens, capacity, received, rows, nodes, carried, host_waited = rest
     return RoutingShape(
         exchange_id,
@@ -55,7 +56,7 @@ def decode_shape(encoded: EncodedShape, weights_need_grad: bool = False) -> Rout
         local_experts,
         top_k,
         alignment,
-        has_weights != 0,
+        weighted != 0,
         tokens,
         max_tokens,
         capacity,
@@ -82,6 +83,10 @@ def is_slab(encoded: EncodedShape) -> bool:
     return _LAYOUTS[encoded[_LAYOUT]] == "slab"
 
 
+def has_weights(encoded: EncodedShape) -> bool:
+    return encoded[_HAS_WEIGHTS] != 0
+
+
 def is_exact(encoded: EncodedShape) -> bool:
     """Whether a host wait has sized the outputs."""
     return encoded[_CAPACITY] == 0
@@ -101,12 +106,11 @@ def with_id(fields: Sequence[int], exchange_id: int = 0) -> EncodedShape:
     return (exchange_id, *fields)
 
 
-def view_part(words: Array, encoded: EncodedShape, name: str, size: tuple[int, ...], float32: Any) -> Array:
-    """One array of a handle, as a view of ``sent`` or ``received``."""
+def start_of_part(words: Array, encoded: EncodedShape, name: str) -> int:
+    """Where one array of a handle begins in ``sent`` or ``received``."""
     offsets = _native.offsets_of(encoded)
     start = offsets["sent_words" if name == "row_weights" else name]
     if name in ("sources", "slot_rows", "weights"):
         # These arrays lie at the end of ``received``, so that it can be the same vector as ``sent``.
-        start += len(words) - offsets["received_words"]
-    part = words[start : start + math.prod(size)]
-    return (part.view(float32) if name.endswith("weights") else part).reshape(size)
+        start += words.shape[0] - offsets["received_words"]
+    return start

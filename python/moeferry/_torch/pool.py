@@ -25,6 +25,7 @@ from moeferry._torch.tensors import torch_framework
 # at least _LEAST_SEGMENT it asks for a segment of just that size, in whole pages.
 _SMALL, _PAGE, _LEAST_SEGMENT = 1 << 20, 2 << 20, 10 << 20
 _BYTE = DTYPES.index("uint8")
+_ITEM_BYTES = [getattr(torch, name, torch.uint8).itemsize for name in DTYPES]
 
 
 def _immortal(value: Any) -> Any:
@@ -47,14 +48,19 @@ class _StreamRoom:
     def __init__(self) -> None:
         self.nbytes = 0
         self._storages: list[weakref.ref[torch.UntypedStorage]] = []
+        #: Of those storages, some of which may be dead by now.
+        self._taken_bytes = 0
 
-    def add(self, tensor: Tensor) -> None:
+    def add(self, tensor: Tensor, nbytes: int) -> None:
         self._storages.append(weakref.ref(tensor.untyped_storage()))
+        self._taken_bytes += nbytes
 
-    def free_bytes(self) -> int:
-        alive = [storage for each in self._storages if (storage := each()) is not None]
-        self._storages = [weakref.ref(storage) for storage in alive]
-        return self.nbytes - sum(storage.nbytes() for storage in alive)
+    def may_hold(self, nbytes: int) -> bool:
+        if self._taken_bytes + nbytes > self.nbytes:
+            alive = [storage for each in self._storages if (storage := each()) is not None]
+            self._storages = [weakref.ref(storage) for storage in alive]
+            self._taken_bytes = sum(storage.nbytes() for storage in alive)
+        return self._taken_bytes + nbytes <= self.nbytes
 
 
 class CudaPool(Pool):
@@ -165,15 +171,15 @@ class CudaPool(Pool):
         return tensor
 
     def _allocate(self, framework: _native.Framework, dtype: int, rows: int, cols: int) -> Tensor | None:
-        nbytes = rows * cols * getattr(torch, DTYPES[dtype]).itemsize
+        nbytes = rows * cols * _ITEM_BYTES[dtype]
         if nbytes <= _SMALL:
             return self._attempt(framework, dtype, rows, cols)
         room = self._rooms[self._native.current_stream(framework)]
-        tensor = self._attempt(framework, dtype, rows, cols) if room.free_bytes() >= nbytes else None
+        tensor = self._attempt(framework, dtype, rows, cols) if room.may_hold(nbytes) else None
         if tensor is None and self._grow(room, nbytes):
             tensor = self._attempt(framework, dtype, rows, cols)
         if tensor is not None:
-            room.add(tensor)
+            room.add(tensor, nbytes)
         return tensor
 
     def _grow(self, room: _StreamRoom, nbytes: int) -> bool:

@@ -1,18 +1,26 @@
 """Reads a handle's arrays in a way that the compiler can follow. Nothing here makes a call."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moeferry._shape import EncodedShape, decode_shape, view_part, with_id, without_id
+from moeferry._shape import EncodedShape, decode_shape, start_of_part, with_id, without_id
+
+
+def _view_part(words: Tensor, encoded: EncodedShape, name: str, size: Sequence[int]) -> Tensor:
+    """Slicing and reshaping would take a third of the host's time for a dispatch through ``deep_ep``."""
+    step = words.stride(0)
+    strides = [step * math.prod(size[axis + 1 :]) for axis in range(len(size))]
+    start = words.storage_offset() + step * start_of_part(words, encoded, name)
+    return (words.view(torch.float32) if name.endswith("weights") else words).as_strided(size, strides, start)
 
 
 @torch.library.custom_op("moeferry::copy_part", mutates_args=())
 def _copy_part(words: Tensor, fields: Sequence[int], name: str, size: Sequence[int]) -> Tensor:
-    part: Tensor = view_part(words, with_id(fields), name, tuple(size), torch.float32)
-    return part.clone()
+    return _view_part(words, with_id(fields), name, size).clone()
 
 
 @_copy_part.register_fake
@@ -24,7 +32,7 @@ def part_of(words: Tensor, encoded: EncodedShape, name: str, size: tuple[int, ..
     """An array of a handle: a view, or a copy while tracing, when its place in ``words`` is not known."""
     if torch.compiler.is_compiling() or type(words) is not Tensor:
         return _copy_part(words, without_id(encoded), name, size)
-    return view_part(words, encoded, name, size, torch.float32)
+    return _view_part(words, encoded, name, size)
 
 
 class Slots:
