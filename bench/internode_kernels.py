@@ -2,9 +2,10 @@
 
     torchrun --nproc-per-node 4 bench/internode_kernels.py [--ranks-per-node 2] [--num-sms 16] [--steps]
 
-A step also waits for the other ranks of its node, whose chunks come at other times. So each step counts with
-its shortest run. Over GIN a small call's kernel also waits for the network. So there the call is split, and
-its two halves are timed with a pause between them.
+A step also waits for the other ranks of its node, whose chunks come at other times. So in each call a step
+counts with its shortest time on any rank, and the figure is the median over the calls. Over GIN a small
+call's kernel also waits for the network. So there the call is split, and its two halves are timed with a
+pause between them.
 """
 
 import argparse
@@ -37,8 +38,9 @@ def kernel_microseconds(call: Callable[[], object]) -> list[float]:
         event.time_range for event in trace.events() if "moeferry::gpu::" in event.name.partition("(")[0]
     ]
     times = [span.elapsed_us() for span in sorted(spans, key=lambda span: span.start)]
-    steps = len(times) // CALLS
-    return [min(times[step::steps]) for step in range(steps)]
+    shortest = torch.tensor(times).view(CALLS, -1)
+    dist.all_reduce(shortest, dist.ReduceOp.MIN)
+    return list(shortest.median(0).values.tolist())
 
 
 def finish_after_a_pause(pending: moeferry.Pending[ResultT]) -> ResultT:
