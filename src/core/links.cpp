@@ -26,6 +26,8 @@ Links::Links(const Topology& topology, int rank) {
     locations.push_back({static_cast<std::int16_t>(topology.node_of(source)),
                          static_cast<std::int16_t>(topology.rail_of(source)),
                          static_cast<std::int16_t>(carrier), boxes_taken[carrier]++});
+    const bool is_rail = source < size_of_node(topology, home);
+    locations.back().on_rail = static_cast<std::int16_t>(is_rail ? topology.ranks_of(home)[source] : rank);
     if (carrier == rank && source != rank) sources.push_back({source, locations.back().box, home});
   }
   for (int node = 0; node < topology.nodes(); ++node) {

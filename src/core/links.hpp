@@ -20,6 +20,9 @@ struct alignas(4) Location {
   std::int16_t box;      ///< Its place among the sources of that carrier.
   /// If it is the carrier of the rank that looks in another node: that rank's box there. Otherwise -1.
   std::int16_t box_there = -1;
+  /// Entry i names the rank on rail i of the node that looks. Past its last rail, that is the rank that
+  /// looks.
+  std::int16_t on_rail = 0;
 };
 
 /// A rank of another node, and the boxes that each side keeps for the other. A source has a box for each

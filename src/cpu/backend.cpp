@@ -22,6 +22,7 @@
 #include "protocol/internode/trip_control.hpp"
 #include "protocol/internode/trip_dispatch.hpp"
 #include "protocol/intranode/combine.hpp"
+#include "protocol/intranode/copy_behind.hpp"
 #include "protocol/intranode/dispatch.hpp"
 #include "protocol/intranode/pipelined_combine.hpp"
 #include "protocol/intranode/pipelined_dispatch.hpp"

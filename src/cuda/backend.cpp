@@ -55,8 +55,9 @@ std::vector<const void*> kernels_for(bool spans_nodes) {
     for (const Extra extra : {Extra::kNone, Extra::kWeighing, Extra::kMicroscaling})
       kernels.push_back(internode_dispatch_kernel(extra));
   } else {
-    kernels.insert(kernels.end(), {dispatch_kernel(Extra::kWeighing), dispatch_kernel(Extra::kMicroscaling),
-                                   pipelined_dispatch_kernel(), decode_combine_kernel()});
+    kernels.insert(kernels.end(),
+                   {dispatch_kernel(Extra::kWeighing), dispatch_kernel(Extra::kMicroscaling),
+                    pipelined_dispatch_kernel(), copy_behind_kernel(), decode_combine_kernel()});
     for (const Path path : {Path::kDirect, Path::kMailbox, Path::kSenderStage})
       kernels.insert(kernels.end(),
                      {decode_dispatch_kernel(path, false), decode_dispatch_kernel(path, true)});
@@ -282,6 +283,8 @@ class CudaBackend final : public Backend {
       return gpu::signalled_combine_kernel();
     } else if constexpr (std::same_as<Params, SumAheadParams>) {
       return gpu::sum_ahead_kernel(call.format.dtype);
+    } else if constexpr (std::same_as<Params, CopyBehindParams>) {
+      return gpu::copy_behind_kernel();
     } else if constexpr (Params::kSpansNodes && Combines<Params>) {
       return gpu::internode_combine_kernel(call.format.dtype);
     } else if constexpr (Params::kSpansNodes) {

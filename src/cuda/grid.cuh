@@ -8,8 +8,6 @@ namespace moeferry::gpu {
 
 struct GinPuts;
 
-extern __shared__ __align__(128) std::byte shared_memory[];
-
 /// A kernel's grid as the protocol's workers; see protocol/common/block.hpp. `Number` is the type that
 /// reduce() adds. The host must launch the kernel for no call that needs another Extra.
 template <class Number, bool kDecodeOnly, Extra kExtra>
@@ -29,11 +27,7 @@ class Grid {
       blocks_ = faces_link_ ? link_blocks : blocks_ - link_blocks;
     }
     if (thread() == 0) reserved().next_task = kWarps;
-    // Each line of the argument misses the constant cache once. Here the warps take those misses side by
-    // side.
-    constexpr int kLineWords = 16;
-    const int word = min<int>(thread() / 32 * kLineWords, sizeof(launch) / 4 - 1);
-    if (lane() == 0) reserved().sink[thread() / 32] = reinterpret_cast<const int*>(&launch)[word];
+    load_argument(launch, reserved().sink);
     await_earlier_kernels();
   }
 

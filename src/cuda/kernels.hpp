@@ -43,6 +43,7 @@ inline Extra extra_for(const DispatchParams& call) {
 const void* dispatch_kernel(Extra extra);  ///< Extra::kNone gets the one that weighs.
 const void* combine_kernel(DType dtype);
 const void* sum_ahead_kernel(DType dtype);
+const void* copy_behind_kernel();
 const void* signalled_combine_kernel();
 const void* control_kernel();
 const void* pipelined_dispatch_kernel();

@@ -8,6 +8,17 @@ namespace moeferry::gpu {
 
 inline constexpr int kWarps = kThreads / 32;
 
+extern __shared__ __align__(128) std::byte shared_memory[];
+
+/// Each line of a kernel's argument misses the constant cache once. Here the warps take those misses side by
+/// side.
+template <class Argument>
+MOEFERRY_DEVICE void load_argument(const Argument& argument, volatile int (&sink)[kWarps]) {
+  constexpr int kLineWords = 16;
+  const int word = min<int>(threadIdx.x / 32 * kLineWords, sizeof(argument) / 4 - 1);
+  if (lane() == 0) sink[threadIdx.x / 32] = reinterpret_cast<const int*>(&argument)[word];
+}
+
 /// What one warp has for moving rows. Depth comes from the number of warps: each keeps a buffer in flight.
 struct Mover {
   WarpPort& port;

@@ -100,6 +100,7 @@ class StepQueue {
   Work work_of(const Step& step) const {
     InternodeStep<Params> params{call_, step};
     params.phase = step.kind == Step::Kind::kPostNotify ? Phase::kStart : Phase::kFinish;
+    if constexpr (Dispatches<Params>) params.copies_behind = step.part != Step::Part::kAll && copies_behind();
     params.retires = step.last && retires_as_it_ends(scope_);
     return {params};
   }
@@ -128,17 +129,31 @@ class StepQueue {
 
   /// Queues a step of rows, as two kernels if that pays. Ranks need not agree on that.
   void move(Rounds rounds) {
-    const Step step = next_move(rounds);
     const int sms = local_sms();
-    // A dispatch's packing is all local, and its unpacking not at all.
-    if (sms == 0 || (Dispatches<Params> && rounds.packs < 0)) return launch(work_of(step));
-    Step link = step;
-    link.part = Step::Part::kLink;
-    link.last = false;
-    if (Combines<Params> || rounds.unpacks >= 0) launch(work_of(link));
-    Step local = step;
-    local.part = Step::Part::kLocal;
-    launch(work_of(local), sms);
+    const Step step = next_move(rounds);
+    if (sms == 0) return launch(work_of(step));
+    const auto launch_part = [&](Step::Part part, bool ends_step) {
+      Step one = step;
+      one.part = part;
+      one.last = step.last && ends_step;
+      launch(work_of(one), part == Step::Part::kLocal ? sms : workers_.num_sms);
+    };
+    if constexpr (Combines<Params>) {
+      // A step that packs is never the last, so the chunks that it unpacks may be checked afterwards.
+      const bool local_first = call_.stage_path == Path::kSenderStage && rounds.packs >= 0;
+      launch_part(local_first ? Step::Part::kLocal : Step::Part::kLink, false);
+      launch_part(local_first ? Step::Part::kLink : Step::Part::kLocal, true);
+    } else {
+      // A dispatch's packing is all local, and of its unpacking only the copies to further experts are.
+      const bool has_local_work = rounds.packs >= 0 || copies_behind();
+      if (rounds.unpacks >= 0) launch_part(Step::Part::kLink, !has_local_work);
+      if (has_local_work) launch_part(Step::Part::kLocal, true);
+    }
+  }
+
+  /// Whether a dispatch's local kernels make the copies to further experts.
+  bool copies_behind() const {
+    return call_.by_expert() && !call_.weighs && has_some_rows_on_a_rank(call_.top_k, state_.size);
   }
 
   /// The SMs for the work on this rank's own memory, or 0 if that is to stay on those that face the link.
@@ -285,6 +300,7 @@ class Internode final : public Algorithm {
                 std::int64_t{call.term_stride} * call.staged_width);
     // All ranks must have the same rounds, so this allows for the most arguments that any of them could keep.
     if (call.split) limit_round(call, state.layout.sizes.stage, kept_bytes_per_token(call, 2, true));
+    if (carriers_should_pull(state, call)) call.stage_path = Path::kSenderStage;
     require_trip_if_maskable(scope, call);
   }
 
@@ -372,6 +388,13 @@ class Internode final : public Algorithm {
     call.round_tokens = std::max(tokens_in(round, stride), 1);
     const std::int64_t room = std::min<std::int64_t>(state.chunks.chunk_bytes, INT32_MAX);
     limit_round(call, room - static_cast<std::int64_t>(sizeof(ChunkHead)), stride * rows_per_token(call));
+  }
+
+  /// All ranks decide alike. A split call needs its stage for the arguments that it keeps.
+  static bool carriers_should_pull(const Exchange::State& state, const CombineParams& call) {
+    const std::int64_t bytes = std::int64_t{state.size} * call.round_tokens * call.term_stride;
+    return call.by_expert() && !call.at_home && !call.split &&
+           has_some_rows_on_a_rank(call.top_k, state.size) && bytes <= state.layout.sizes.stage;
   }
 
   /// Only a trip can go on without a rank that falls silent.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/microscaling.hpp"
+#include "protocol/intranode/decode.hpp"
 #include "protocol/intranode/paths.hpp"
 
 namespace moeferry {
@@ -13,12 +14,18 @@ namespace {
 // own tokens.
 constexpr std::int64_t kLeastDispatchBytes = 896 << 10;
 constexpr std::int64_t kLeastCombineBytes = 192 << 10;
-/// The same for summing ahead, in bytes of the rows that are summed.
-constexpr std::int64_t kLeastSummedBytes = 448 << 10;
+// The same for summing ahead and copying behind, in bytes of the rows of all slots.
+constexpr std::int64_t kLeastSummedBytes = 320 << 10;
+constexpr std::int64_t kLeastCopiedBytes = 384 << 10;
 constexpr int kMostParts = 4;
 
 bool is_demanded(const CallScope& scope, Workers workers) {
   return scope.state().favours_large_calls && workers.local_sms > 0;
+}
+
+/// Whether the short kernels beside a call can move such rows.
+bool is_made_of_vectors(const Rows& rows, const CopyFormat& format) {
+  return is_aligned(rows) && format.bytes % 16 == 0 && format.scale_unit == 4;
 }
 
 }  // namespace
@@ -118,6 +125,19 @@ void Pipeline::receive(const DispatchParams& call, const RoutingShape& shape) co
   }
 }
 
+bool Pipeline::copies_behind(const DispatchParams& call) const {
+  return call.by_expert() && !call.weighs && has_many_rows_on_a_rank(call.top_k, scope_.state().size) &&
+         is_made_of_vectors(call.out, call.format) && pays_for(call.slot_bytes(), kLeastCopiedBytes);
+}
+
+void Pipeline::copy_behind(const DispatchParams& call) const {
+  CopyBehindParams behind{call};
+  behind.op = Op::kCopyBehind;
+  behind.retires = false;
+  scope_.launch({behind}, spare_sms_ + workers_.num_sms);
+  scope_.raise_errors_if_known();
+}
+
 bool Pipeline::suits(const CombineParams& call, const RoutingShape& shape) const {
   const int tokens = known_tokens(shape);
   // A rank that lends its rows has nothing to do on its own memory, unless it must sum some first.
@@ -151,6 +171,7 @@ void Pipeline::sum_ahead(CombineParams& call, const RoutingShape& shape) const {
   const Exchange::State& state = scope_.state();
   // Peers would read a zero-copy `x` in place, and an encoded row is rounded only once.
   if (!sums_most_rows(call, state.size) || call.zero_copy || call.fp8_wire) return;
+  if (!is_made_of_vectors(call.x, call.format)) return;
   if (std::int64_t{call.max_received} * call.staged_stride > state.layout.sizes.sums) return;
   if (!pays_for(std::int64_t{known_tokens(shape)} * call.top_k * call.format.bytes, kLeastSummedBytes))
     return;

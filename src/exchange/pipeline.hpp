@@ -27,6 +27,9 @@ class Pipeline {
   void push(const DispatchParams& call, const RoutingShape& shape) const;
   /// Queues the rest of a dispatch of one round.
   void receive(const DispatchParams& call, const RoutingShape& shape) const;
+  /// For a dispatch that is not pipelined, once its outputs are bound: whether copy_behind() pays.
+  bool copies_behind(const DispatchParams& call) const;
+  void copy_behind(const DispatchParams& call) const;
 
   bool suits(const CombineParams& call, const RoutingShape& shape) const;
   void combine(const CombineParams& call, const RoutingShape& shape) const;

@@ -12,6 +12,7 @@ namespace moeferry {
 ///
 ///   DispatchParams              intranode/dispatch.hpp
 ///   CombineParams               intranode/combine.hpp
+///   CopyBehindParams            intranode/copy_behind.hpp
 ///   SumAheadParams              intranode/sum_ahead.hpp
 ///   SignalledParams             intranode/signalled_combine.hpp
 ///   ControlParams               common/control.hpp
@@ -19,10 +20,10 @@ namespace moeferry {
 ///   InternodeStep<...>          internode/dispatch.hpp, combine.hpp, control.hpp
 ///   TripStep<...>               internode/trip_dispatch.hpp, trip_combine.hpp, trip_control.hpp
 struct Work {
-  std::variant<DispatchParams, CombineParams, SumAheadParams, SignalledParams, ControlParams,
-               Pipelined<DispatchParams>, Pipelined<CombineParams>, InternodeStep<DispatchParams>,
-               InternodeStep<CombineParams>, InternodeStep<ControlParams>, TripStep<DispatchParams>,
-               TripStep<CombineParams>, TripStep<ControlParams>>
+  std::variant<DispatchParams, CombineParams, CopyBehindParams, SumAheadParams, SignalledParams,
+               ControlParams, Pipelined<DispatchParams>, Pipelined<CombineParams>,
+               InternodeStep<DispatchParams>, InternodeStep<CombineParams>, InternodeStep<ControlParams>,
+               TripStep<DispatchParams>, TripStep<CombineParams>, TripStep<ControlParams>>
       params;
 
   CallBase& base() {

@@ -90,6 +90,19 @@ TEST_F(AcrossTwoNodes, TheLocalPartOfALargeStepLeavesTheLinksSms) {
   EXPECT_EQ(rank.queued().back(), "move, unpack 0, last");
 }
 
+TEST_F(AcrossTwoNodes, ByExpertTheSpareSmsSumARanksRowsBeforeItsCarrierPullsThem) {
+  rank.backend->sms = 16;
+  rank.net->steered = true;
+  rank.combine(kTokens, [](CombineParams& call, RoutingShape& /*shape*/) { call.layout = Layout::kExpert; });
+  Log moves = rank.queued();
+  std::erase_if(moves, [](const std::string& line) { return !line.starts_with("move"); });
+  EXPECT_EQ(moves,
+            (Log{"move locally, pack 0", "move on the link, pack 0", "move locally, pack 1",
+                 "move on the link, pack 1", "move locally, unpack 0, pack 2",
+                 "move on the link, unpack 0, pack 2", "move on the link, unpack 1", "move locally, unpack 1",
+                 "move on the link, unpack 2", "move locally, unpack 2, last"}));
+}
+
 TEST(NcclConfig, OnlyAReleaseThatHasTheSettingIsToldOfFewPeers) {
   for (const int version : {22803, 22809, 22907}) EXPECT_FALSE(config_for_few_peers(version, 3));
   // NCCL refuses 0.

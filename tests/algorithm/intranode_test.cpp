@@ -45,6 +45,25 @@ TEST(OnOneNode, ASmallCombineAmongFewRanksIsSummedAheadOnTheSpareSms) {
   EXPECT_EQ(rank.queued(), (Log{"combine", "combine"}));
 }
 
+TEST(OnOneNode, ASmallDispatchAmongFewRanksIsCopiedBehindOnTheSpareSms) {
+  RecordedRank rank(standard_options(), false);
+  const auto dispatch = [&](int tokens, Layout layout) {
+    DispatchParams call;
+    call.tokens = call.max_tokens = tokens;
+    call.top_k = 8;
+    call.layout = layout;
+    call.format.bytes = 7168;
+    rank.dispatch(call);
+    return rank.queued();
+  };
+  rank.backend->sms = 16;
+  EXPECT_EQ(dispatch(16, Layout::kExpert), (Log{"dispatch", "copy behind"}));
+  EXPECT_EQ(dispatch(1, Layout::kExpert), Log{"dispatch"});
+  EXPECT_EQ(dispatch(16, Layout::kRank), Log{"dispatch"});
+  rank.backend->sms = 2;
+  EXPECT_EQ(dispatch(16, Layout::kExpert), Log{"dispatch"});
+}
+
 TEST(OnOneNode, EachCaptureStartsWithOneGate) {
   RecordedRank rank(small_options(), false);
   for (const CaptureId capture : {0, 5, 5, 0, 6}) {

@@ -41,9 +41,9 @@ class RecordingBackend : public FakeBackend {
 
  private:
   static std::string describe(const CallBase& call) {
-    constexpr const char* kOps[] = {"dispatch", "repeat", "combine",       "barrier",  "release",
-                                    "reject",   "screen", "settle",        "set mask", "copy mask",
-                                    "resume",   "gate",   "await signals", "sum ahead"};
+    constexpr const char* kOps[] = {"dispatch", "repeat", "combine",       "barrier",   "release",
+                                    "reject",   "screen", "settle",        "set mask",  "copy mask",
+                                    "resume",   "gate",   "await signals", "sum ahead", "copy behind"};
     constexpr const char* kPhases[] = {"", " start", " finish"};
     return text(kOps[static_cast<int>(call.op)], kPhases[static_cast<int>(call.phase)],
                 call.unfinished != 0 ? text(" beside ", call.unfinished) : "");

@@ -55,7 +55,7 @@ CONFORMANCE_CASE(PipelinedWithScales, .ranks = 4, .suites = kThreads) {
 }
 
 // The batches fit the mailbox, and each token has about three rows on each rank.
-CONFORMANCE_CASE(SummedAheadInEveryMode, .suites = kThreads | kCpuProcesses) {
+CONFORMANCE_CASE(CopiedBehindAndSummedAheadInEveryMode, .suites = kThreads | kCpuProcesses) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
     run_scenarios(rank, whole_calls({.tokens = {23, 9},
                                      .top_k = 6,
@@ -64,6 +64,24 @@ CONFORMANCE_CASE(SummedAheadInEveryMode, .suites = kThreads | kCpuProcesses) {
                                      .biases = dtype == DType::kFloat16 ? 1 : 0,
                                      .local_sms = {3, dtype == DType::kFloat32 ? 2 : 0}}));
   }
+}
+
+// A GPU moves these rows in pieces of 2 KiB, each with 32 words of the scales and a few of the terms at a
+// time.
+CONFORMANCE_CASE(CopiedBehindAndSummedAheadInManyPieces, .suites = kThreads) {
+  const Scenario base{.tokens = {7, 3}, .experts = 48, .top_k = 14, .hidden = 4224, .local_sms = {2, 3}};
+  Scenario quantized = base;
+  quantized.quantize = Quantize::kFp8;
+  quantized.column_major_scales = true;
+  Scenario scaled = base;
+  scaled.dtype = DType::kFloat8E4M3;
+  scaled.hidden = 2064;
+  scaled.scale_columns = 101;
+  scaled.combine_dtype = DType::kFloat32;
+  Scenario many_slots = base;
+  many_slots.top_k = 40;
+  many_slots.hidden = 1032;
+  for (const Scenario& scenario : {quantized, scaled, many_slots}) run_scenarios(rank, whole_calls(scenario));
 }
 
 // By this shape rank 0 would go through the stage, and its peer through the mailbox.
@@ -86,23 +104,33 @@ CONFORMANCE_CASE(PipelinedStartOfAStreamedDispatch, .suites = kThreads) {
   run_in_a_small_arena(rank, whole_calls({.tokens = {60, 400}, .local_sms = {2}}), 64 << 10);
 }
 
-CONFORMANCE_CASE(PipelinedCallsBackToBackUnderSkew, .ranks = 4, .suites = kThreads) {
+void run_back_to_back_under_skew(Rank& rank, std::int64_t arena_bytes, int turns) {
   std::vector<Scenario> all;
   for (const Layout layout : {Layout::kExpert, Layout::kRank}) {
     all.push_back(
         {.tokens = {140, 90}, .top_k = 4, .layout = layout, .host_wait = false, .local_sms = {2, 3, 0}});
   }
   Options options = options_for(all, rank.size());
-  options.arena_bytes = 256 << 10;
+  options.arena_bytes = arena_bytes;
   rank.with_exchange(options, [&](Exchange& exchange) {
     for_each_trip(rank, exchange, all, [&](RoundTrip& trip) {
-      for (int turn = 0; turn < repeats(rank, 30); ++turn) {
+      for (int turn = 0; turn < repeats(rank, turns); ++turn) {
         if (turn % rank.size() == rank.index()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
         both_calls(trip);
       }
       both_checks(trip);
     });
   });
+}
+
+CONFORMANCE_CASE(PipelinedCallsBackToBackUnderSkew, .ranks = 4, .suites = kThreads) {
+  run_back_to_back_under_skew(rank, 256 << 10, 30);
+}
+
+// In five rounds. By expert, the further copies are local work, and carriers pull sums that are.
+CONFORMANCE_CASE(LocalPartsOfStepsBackToBackUnderSkew, .ranks = 4, .suites = kNodes,
+                 .nodes = {Nodes::kHalves, Nodes::kLastApart, Nodes::kInterleaved}) {
+  run_back_to_back_under_skew(rank, 32 << 10, 8);
 }
 
 // Large enough for a GPU to pipeline by default, in several parts and rounds.

@@ -65,14 +65,41 @@ MOEFERRY_HD bool note_slot(const DispatchParams& call, const Checksums& checksum
   return here;
 }
 
+/// In the expert layouts a token has a final row for each of its experts on this rank. Its *lead row* is that
+/// of its lead slot.
+enum class Copies { kToAllRows, kToLeadRow, kFromLeadRow };
+
+MOEFERRY_HD int width_of(const DispatchParams& call, Copies copies) {
+  return call.by_expert() && copies != Copies::kToLeadRow ? call.top_k : 1;
+}
+
+/// Null if that row is final, and the token has no other here.
+MOEFERRY_HD Row lead_row(const DispatchParams& call, int received, const Source& source) {
+  if (source.alone && !call.weighs) return {};
+  const int row = call.routing.slot_rows[received * call.top_k + source.lead];
+  return is_below(row, call.rows) ? call.out.row(row) : Row{};
+}
+
 /// An item of a scatter job: a received token, on the way to its final rows.
 struct Delivery {
   bool wanted;
   int received;  ///< The token's row in the rank layout.
   Row from;
+  int first_slot;
+
+  /// `sent_row(source)` is where the sender has left the token, or null if its numbers are out of range.
+  template <class SentRow>
+  MOEFERRY_HD static Delivery of(const DispatchParams& call, Copies copies, int received,
+                                 SentRow&& sent_row) {
+    const Source source = call.routing.sources[received];
+    if (copies != Copies::kToAllRows && !is_below(source.lead, call.top_k)) return {};
+    const Row from = copies == Copies::kFromLeadRow ? lead_row(call, received, source) : sent_row(source);
+    return {from.data != nullptr, received, from, copies == Copies::kToLeadRow ? source.lead : 0};
+  }
 
   MOEFERRY_HD Copy copy(const DispatchParams& call, int k) const {
-    const int row = call.by_expert() ? call.routing.slot_rows[received * call.top_k + k] : received;
+    const int row =
+        call.by_expert() ? call.routing.slot_rows[received * call.top_k + first_slot + k] : received;
     if (!is_below(row, call.rows) || call.out.at(row) == from.data) return {};
     return {from, call.out.row(row)};
   }

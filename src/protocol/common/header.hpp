@@ -28,6 +28,7 @@ enum class Op : std::uint32_t {
   kGate,          ///< Recovers from a failure that the caller has not seen; see gate.hpp.
   kAwaitSignals,  ///< Precedes a combine, and waits until its `x` is whole; see signals.hpp.
   kSumAhead,      ///< Precedes a combine; see intranode/sum_ahead.hpp.
+  kCopyBehind,    ///< Follows a dispatch; see intranode/copy_behind.hpp.
 };
 
 /// The words of a call's header.

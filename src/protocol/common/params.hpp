@@ -146,6 +146,9 @@ struct DispatchParams : RowParams {
   void* local_ids = nullptr;
   float* row_weights = nullptr;
 
+  /// The SMs that face the link write only each token's lead row, and a later kernel copies that to the rest.
+  bool copies_behind = false;
+
   // The intranode algorithm sets these.
   Path path = Path::kSenderStage;  ///< Of the rows that this rank sends. Its peers may choose another.
   int round_records = 0;           ///< The records that one round moves between two ranks.
@@ -165,6 +168,9 @@ struct DispatchParams : RowParams {
     return static_cast<std::uint64_t>(id) < static_cast<std::uint64_t>(placement.experts);
   }
 };
+
+/// Op::kCopyBehind.
+struct CopyBehindParams : DispatchParams {};
 
 /// Op::kCombine.
 struct CombineParams : RowParams {
@@ -186,7 +192,8 @@ struct CombineParams : RowParams {
   int staged_width = 1;    ///< The rows that a mailbox or a receiver's stage has for each token.
   int chunk_width = 1;     ///< Across nodes: the most rows that a token takes in a chunk.
   int term_stride = 0;     ///< Across nodes: from one term to the next where they wait for their carrier.
-  Path stage_path = Path::kReceiverStage;  ///< The path of a call that is too large for the mailbox.
+  /// The path of a call that is too large for the mailbox. Across nodes, that of terms to their carrier.
+  Path stage_path = Path::kReceiverStage;
   // If any rank pipelines the call, all take smaller rounds; see stage_rounds().
   int pipeline_whole_tokens = 0;      ///< A call of up to this many tokens takes one.
   int pipeline_round_tokens = 0;      ///< Those of a larger call. 0 if the stage is too small to halve.
@@ -243,6 +250,16 @@ struct ControlParams : CallBase {
   // Op::kGate
   bool between_calls = false;  ///< No call is half done, so the ranks can agree on a new epoch.
 };
+
+/// By a handle that has not been checked, but within its bounds. Not for the padded layout.
+MOEFERRY_HD int received_tokens(const RowParams& call) {
+  return static_cast<int>(min<unsigned>(call.routing.rank_starts[call.view.ranks], call.max_received));
+}
+
+/// Whether nearly every token has several rows on each rank that it goes to.
+MOEFERRY_HD constexpr bool has_many_rows_on_a_rank(int top_k, int ranks) { return top_k >= 2 * ranks; }
+/// Whether enough tokens do to be worth a pass of their own in a large call.
+constexpr bool has_some_rows_on_a_rank(int top_k, int ranks) { return ranks <= 2 * top_k; }
 
 /// Row `index` of a mailbox, a stage or a chunk. There its scales follow it.
 MOEFERRY_HD Row staged_row(const RowParams& call, std::byte* area, int index) {

@@ -54,8 +54,7 @@ class SendTerms : public JobSize {
     items = share_.items * items_per_token;
     busy = share_.busy;
     width = b_.call.x_by_expert() && items_per_token == 1 ? b_.call.top_k : 1;
-    // With few ranks a token has several rows on each, from one to all.
-    uneven = !b_.call.by_slot() && width >= 2 * b_.ranks();
+    uneven = !b_.call.by_slot() && has_many_rows_on_a_rank(width, b_.ranks());
   }
 
   MOEFERRY_HD Item locate(int item) const {

@@ -1,8 +1,12 @@
 #pragma once
 
 // A combine across nodes, as every block of every rank runs it; step.hpp has the order of the numbered parts.
-// Each rank pushes its terms to the carrier of their token, which adds them up and packs one row for the
-// owner. The owner adds the rows of all nodes, its own among them.
+// The carrier of a token adds up its node's terms, and packs one row for the owner. The owner adds the rows
+// of all nodes, its own among them.
+//
+// Only one of 3a and 3b crosses to another rank, and the other is local work. Usually holders push their
+// terms. Where they must first sum many, the carriers pull, so that those sums leave the SMs that face the
+// link.
 
 #include "protocol/common/kept_arguments.hpp"
 #include "protocol/internode/checksums.hpp"
@@ -26,11 +30,11 @@ MOEFERRY_HD Outcome await_notify_and_headers(const Block& b) {
   return await_notify(b, [&] { return await_headers(b); });
 }
 
-/// 3a. Weight and sum this rank's rows for each received token, and push the result to the token's carrier.
+/// 3a. Weight and sum this rank's rows for each received token, and put the result where its carrier finds
+/// it.
 template <class Block>
-MOEFERRY_HD bool push_terms(Block& b) {
+MOEFERRY_HD void land_terms(const Block& b) {
   send_terms(b, CarrierLanding(b), false);
-  return sync_node(b);
 }
 
 /// 3b. As a carrier, sum the node's terms into the outboxes. From there they go to the owners of their
@@ -48,19 +52,31 @@ MOEFERRY_HD void unpack_terms(const Block& b) {
   b.grid.reduce(SumTerms(b, terms), b.scratch());
 }
 
-/// The part of a step that waits. A poisoned chunk never counts as arrived, so that wait ends when the
-/// watchdog has found the cause.
+/// A poisoned chunk never counts as arrived, so this wait ends when the watchdog has found the cause.
 template <class Block>
-MOEFERRY_HD bool check_chunks_and_push_terms(Block& b) {
+MOEFERRY_HD bool check_chunks(const Block& b) {
   const Step& step = b.call.step;
-  const bool arrived = poll_until(b, step.unpacks >= 0 ? b.ranks() : 0, [&](int q) {
+  return poll_until(b, b.ranks(), [&](int q) {
     const int node = b.location(q).node;
     return node != step.node && head_at(b, inbox(b, step.unpacks, node)).poisoned ? q : -1;
   });
-  if (!arrived || step.packs < 0) return arrived;
-  recall_headers(b);
-  // These terms overwrite those of the round before, so they wait until every carrier has read those.
-  return (step.packs == 0 || sync_node(b)) && push_terms(b);
+}
+
+/// This kernel's part of 3. A round's terms overwrite those of the round before, so a barrier comes between.
+/// It must be in a kernel that faces the link: before the pushing, or after the pulling.
+template <class Block>
+MOEFERRY_HD bool pack_round(Block& b) {
+  const Step& step = b.call.step;
+  const bool link = step.has_link_work();
+  const bool pulls = carriers_pull(b);
+  if (link) recall_headers(b);
+  if (link && !pulls && step.packs > 0 && !sync_node(b)) return false;
+  if (pulls ? step.has_local_work() : link) land_terms(b);
+  if (link && !sync_node(b)) return false;
+  if (pulls ? link : step.has_local_work()) pack_terms(b);
+  const int most_tokens = b.state().most_tokens;
+  const bool has_more = tokens_of_round(b.call, step.packs, most_tokens).end < most_tokens;
+  return !link || !pulls || !has_more || sync_node(b);
 }
 
 template <class Grid>
@@ -72,9 +88,9 @@ MOEFERRY_HD Outcome run_body(BlockOf<Grid, InternodeStep<CombineParams>>& b) {
     // The caller could have changed the handle since the start of a split call.
     if (b.call.ticket != 0 && !check_internode_handle(b)) return Outcome::kBroken;
     if (b.call.kept) keep_arguments(b);
-    if (step.has_link_work() && !check_chunks_and_push_terms(b)) return Outcome::kBroken;
+    if (step.has_link_work() && step.unpacks >= 0 && !check_chunks(b)) return Outcome::kBroken;
     // Round r + 2 reuses the boxes of round r, so one step packs this and unpacks that.
-    if (step.has_local_work() && step.packs >= 0) pack_terms(b);
+    if (step.packs >= 0 && !pack_round(b)) return Outcome::kBroken;
     if (step.has_local_work() && step.unpacks >= 0) unpack_terms(b);
     return Outcome::kDone;
   });

@@ -7,8 +7,14 @@
 
 namespace moeferry {
 
-/// Where the terms of one round wait for their carriers: in the carrier's stage, which has a part for each
-/// source. It is the `Place` of SendTerms.
+/// Whether a carrier pulls its terms from their holders' stages. Otherwise those push them to its own.
+template <class Block>
+MOEFERRY_HD bool carriers_pull(const Block& b) {
+  return !Block::kTrip && b.call.stage_path == Path::kSenderStage;
+}
+
+/// Where the terms of one round wait for their carriers: in the stage of the carrier or of their holder,
+/// as CombineParams::stage_path says. Either has a part for each source. It is the `Place` of SendTerms.
 template <class Block>
 class CarrierLanding {
  public:
@@ -26,13 +32,20 @@ class CarrierLanding {
     return row_from_rail(owner, token, k, b_.location(holder).rail);
   }
 
-  /// A token has a row for each slot, or for each rank of the node if those are fewer.
+  /// With its carrier, a token has a row for each slot, or for each rank of the node if those are fewer. With
+  /// a holder it has one.
   MOEFERRY_HD std::byte* row_from_rail(int owner, int token, int k, int rail) const {
     const CombineParams& call = b_.call;
     const Location where = b_.location(owner);
-    const std::int64_t place = std::int64_t{where.box} * call.round_tokens + token - tokens.begin;
-    const std::int64_t index = place * call.staged_width + (call.staged_width == call.top_k ? k : rail);
-    return b_.grid.arena(where.carrier) + b_.layout().stage() + index * call.term_stride;
+    const bool with_holder = carriers_pull(b_);
+    std::int64_t index =
+        std::int64_t{with_holder ? owner : where.box} * call.round_tokens + token - tokens.begin;
+    if (!with_holder) {
+      const int width = call.staged_width;
+      index = index * width + (width == call.top_k ? k : min(rail, width - 1));
+    }
+    const int keeper = with_holder ? b_.location(min(rail, b_.ranks() - 1)).on_rail : where.carrier;
+    return b_.grid.arena(keeper) + b_.layout().stage() + index * call.term_stride;
   }
 
   Range tokens;
@@ -100,8 +113,7 @@ class PackTerms : public JobSize {
       if (!is_below(received, b_.call.by_expert() ? b_.call.max_received : b_.call.rows)) return {};
       return b_.call.by_expert() ? held_term(b_.call, received, k) : Term{b_.call.x.at(received)};
     }
-    return {landing_.row_from_rail(item.owner, item.token->token, k,
-                                   min<int>(slot.rail, b_.call.staged_width - 1))};
+    return {landing_.row_from_rail(item.owner, item.token->token, k, slot.rail)};
   }
 
   SumFormat format;

@@ -69,7 +69,7 @@ MOEFERRY_HD void pack_rows(const Block& b) {
 ///     describes.
 template <class Block>
 MOEFERRY_HD bool pull_rows(const Block& b) {
-  if (!b.call.reads_handle()) {
+  if (!b.call.reads_handle() && b.call.step.has_link_work()) {
     read_labels(b);
     // A block pulls by entries that other blocks have written.
     if (!sync_blocks(b, kLabelsRead)) return false;
@@ -87,25 +87,28 @@ MOEFERRY_HD bool open_chunk(const Block& b, int source) {
   return !head.poisoned;
 }
 
-/// 4. Unpack a round. The transport has brought this rank's chunks, but says nothing of its neighbours'.
+/// 4a. Wait until every rank of the node has its chunks, and read their heads: the transport has brought this
+///     rank's, but says nothing of its neighbours'. A poisoned chunk never counts as arrived, so the wait
+///     ends when the watchdog has found the cause.
 template <class Block>
-MOEFERRY_HD bool unpack_rows(Block& b) {
-  const Step& step = b.call.step;
-  const bool plans = !b.call.reads_handle();
-  if (plans) recall_totals(b);
-  if (step.unpacks == 0) {
-    if (plans) mark_unreceived(b, b.state().received);
+MOEFERRY_HD bool await_chunks(Block& b) {
+  recall_headers(b);
+  if (b.call.step.unpacks == 0) {
+    if (!b.call.reads_handle()) mark_unreceived(b, b.state().received);
     fill_gaps(b);
   }
+  return sync_node(b) && poll_until(b, b.ranks(), [&](int q) { return open_chunk(b, q) ? -1 : q; });
+}
 
-  // 4a. Wait until every rank of the node has its chunks, and read their heads. A poisoned chunk never counts
-  //     as arrived, so the wait ends when the watchdog has found the cause.
-  if (!sync_node(b) || !poll_until(b, b.ranks(), [&](int q) { return open_chunk(b, q) ? -1 : q; }))
-    return false;
-  if (!pull_rows(b)) return false;
+/// 4. Unpack a round.
+template <class Block>
+MOEFERRY_HD bool unpack_rows(Block& b) {
+  const bool link = b.call.step.has_link_work();
+  if (!b.call.reads_handle()) recall_totals(b);
+  if ((link && !await_chunks(b)) || !pull_rows(b)) return false;
 
   // 4c. The next round of this parity overwrites the chunks, so it waits until all have read them.
-  return step.packs < 0 || sync_node(b);
+  return !link || b.call.step.packs < 0 || sync_node(b);
 }
 
 template <class Grid>
@@ -118,10 +121,8 @@ MOEFERRY_HD Outcome run_body(BlockOf<Grid, InternodeStep<DispatchParams>>& b) {
     // The caller could have changed the handle since the start of a split call.
     if (b.call.ticket != 0 && b.call.reads_handle() && !check_internode_handle(b)) return Outcome::kBroken;
     // Round r + 2 reuses the boxes of round r, so one step unpacks that and then packs this.
-    if (step.unpacks >= 0 && step.has_link_work()) {
-      recall_headers(b);
-      if (!unpack_rows(b)) return Outcome::kBroken;
-    }
+    const bool unpacks = step.unpacks >= 0 && (step.has_link_work() || b.call.copies_behind);
+    if (unpacks && !unpack_rows(b)) return Outcome::kBroken;
     if (step.packs >= 0 && step.has_local_work()) pack_rows(b);
     return Outcome::kDone;
   });

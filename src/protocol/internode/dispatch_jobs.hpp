@@ -89,7 +89,8 @@ MOEFERRY_HD std::byte* arrived_chunk(const Block& b, int source) {
          (where.node == step.node ? outbox(b, step.unpacks, step.node) : inbox(b, step.unpacks, where.box));
 }
 
-/// Copies this block's share of the round's received tokens from those chunks to their final rows.
+/// Copies this block's share of the round's received tokens from those chunks to their final rows. Where a
+/// step copies behind, its local kernel takes them on from their lead rows.
 template <class Block>
 class PullRows : public JobSize {
  public:
@@ -102,16 +103,17 @@ class PullRows : public JobSize {
         }) {
     items = share_.items;
     busy = share_.busy;
-    width = b_.call.by_expert() ? b_.call.top_k : 1;
+    width = width_of(b_.call, copies());
   }
 
   MOEFERRY_HD Item locate(int item) const {
     const Received token = share_.locate(item);
     if (!token.wanted) return {};
-    const Range rows = b_.chunk_rows(token.rank);
-    const int index = b_.call.routing.sources[token.row].node_index - rows.begin;
-    if (!is_below(index, rows.size())) return {};
-    return {true, token.row, chunk_row(b_.call, arrived_chunk(b_, token.rank), index)};
+    return Delivery::of(b_.call, copies(), token.row, [&](const Source& source) {
+      const Range rows = b_.chunk_rows(token.rank);
+      const int index = source.node_index - rows.begin;
+      return is_below(index, rows.size()) ? chunk_row(b_.call, arrived_chunk(b_, token.rank), index) : Row{};
+    });
   }
 
   MOEFERRY_HD Copy copy(const Item& item, int k) const { return item.copy(b_.call, k); }
@@ -120,6 +122,11 @@ class PullRows : public JobSize {
   CopyFormat format;
 
  private:
+  MOEFERRY_HD Copies copies() const {
+    if (Block::kTrip || !b_.call.copies_behind) return Copies::kToAllRows;
+    return b_.call.step.has_link_work() ? Copies::kToLeadRow : Copies::kFromLeadRow;
+  }
+
   const Block& b_;
   BlockShare<Block> share_;
 };

@@ -15,9 +15,9 @@
 //   4 unpack round 2
 //
 // The numbers are those of dispatch.hpp and combine.hpp. Each round covers the next `round_tokens` tokens of
-// every source. In a large call each step of rows is two kernels: the work that waits for peers or reaches
-// their memory, and then the rest, on more SMs. Over GIN, 1 and 2 are one kernel, which for a small call also
-// moves the rows; see trip.hpp.
+// every source. In a large call each step of rows is two kernels: one for the work that waits for peers or
+// reaches their memory, and one for the rest, on more SMs. Over GIN, 1 and 2 are one kernel, which for a
+// small call also moves the rows; see trip.hpp.
 
 #include <cstdint>
 

@@ -67,7 +67,8 @@ MOEFERRY_HD bool start_combine_trip(Block& b) {
   if (node == Outcome::kBroken) return false;
   if (node == Outcome::kDone) {
     if (b.call.kept) keep_arguments(b);
-    if (!push_terms(b)) return false;
+    land_terms(b);
+    if (!sync_node(b)) return false;
     pack_terms(b);
   }
 

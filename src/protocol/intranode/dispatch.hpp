@@ -117,7 +117,8 @@ MOEFERRY_HD Outcome run_body(BlockOf<Grid, DispatchParams>& b) {
     if (round == 0 && plans && !receive_all_records(b)) return Outcome::kBroken;
 
     // 6. Copy the rows to their final places. In the rank layout, direct rows are there already.
-    if (!call.zero_copy || call.by_expert()) deliver(b, receive_round(b, round), call.weighs);
+    if (!call.zero_copy || (call.by_expert() && !call.copies_behind))
+      deliver(b, receive_round(b, round), call.weighs);
 
     // 7. The next round overwrites the stages, so it waits until every rank has read them.
     if (++round >= count_rounds(b)) return Outcome::kDone;

@@ -69,18 +69,12 @@ class SendRows : public JobSize {
   int first_ = 0;
 };
 
-/// In the expert layouts a token has a final row for each of its experts on this rank. Its *lead row* is that
-/// of its lead slot.
-enum class Copies { kToAllRows, kToLeadRow, kFromLeadRow };
-
 /// Copies this block's share of some received tokens to their final rows: from a mailbox, from a sender's
 /// stage, or from their lead rows.
 template <class Block>
 class ReceiveRows : public JobSize {
  public:
-  struct Item : Delivery {
-    int first_slot;
-  };
+  using Item = Delivery;
 
   /// `indices_of(q)` is the Range of rank q's tokens to copy, which must all be of this round.
   template <class IndicesOf>
@@ -92,33 +86,22 @@ class ReceiveRows : public JobSize {
         share_(block, indices_of) {
     items = share_.items;
     busy = share_.busy;
-    width = b_.call.by_expert() && copies != Copies::kToLeadRow ? b_.call.top_k : 1;
+    width = width_of(b_.call, copies);
   }
 
   MOEFERRY_HD Item locate(int item) const {
     const Received token = share_.locate(item);
     if (!token.wanted) return {};
-    const Source source = b_.call.routing.sources[token.row];
-    if (copies_ != Copies::kToAllRows && !is_below(source.lead, b_.call.top_k)) return {};
-    const Row from = copies_ == Copies::kFromLeadRow ? lead_row(token, source) : sent_row(token, source);
-    return {{from.data != nullptr, token.row, from}, copies_ == Copies::kToLeadRow ? source.lead : 0};
+    return Delivery::of(b_.call, copies_, token.row,
+                        [&](const Source& source) { return sent_row(token, source); });
   }
 
-  MOEFERRY_HD Copy copy(const Item& item, int k) const { return item.copy(b_.call, item.first_slot + k); }
+  MOEFERRY_HD Copy copy(const Item& item, int k) const { return item.copy(b_.call, k); }
   MOEFERRY_HD Weighing weighing(const Item& item, int k) const { return item.weighing(b_.call, k); }
 
   CopyFormat format;
 
  private:
-  /// Null if that row is final, and the token has no other here.
-  MOEFERRY_HD Row lead_row(const Received& token, const Source& source) const {
-    const DispatchParams& call = b_.call;
-    if ((source.alone && !call.weighs) || !is_below(source.lead, call.top_k)) return {};
-    const int row = call.routing.slot_rows[token.row * call.top_k + source.lead];
-    return row < 0 ? Row{} : call.out.row(row);
-  }
-
-  /// Where the sender has left the token. Null if the sender's numbers are out of range.
   MOEFERRY_HD Row sent_row(const Received& token, const Source& source) const {
     const DispatchParams& call = b_.call;
     if (token.rank == b_.rank() && dispatch_skips_arena_for_own_rows(call)) return call.x.row(source.token);
@@ -137,11 +120,12 @@ class ReceiveRows : public JobSize {
   BlockShare<Block> share_;
 };
 
-/// The job that brings all tokens of a round to all their rows. Direct tokens are in their lead rows already.
+/// The job that brings all tokens of a round to their rows. Direct tokens are in their lead rows already.
 template <class Block>
 MOEFERRY_HD ReceiveRows<Block> receive_round(const Block& b, int round) {
   const DispatchParams& call = b.call;
-  return {b, round, call.zero_copy ? Copies::kFromLeadRow : Copies::kToAllRows, [&](int q) {
+  const Copies of_sent_rows = call.copies_behind ? Copies::kToLeadRow : Copies::kToAllRows;
+  return {b, round, call.zero_copy ? Copies::kFromLeadRow : of_sent_rows, [&](int q) {
             if (call.one_round || !b.peer(q).sends_by(Path::kSenderStage))
               return Range{0, round == 0 ? b.peer(q).count : 0};
             return indices_within(b, q, round_of(round, call.round_tokens, b.state().most_tokens));

@@ -35,9 +35,6 @@ MOEFERRY_HD Path combine_path(const CombineParams& call, int most_tokens) {
   return most_tokens <= call.mailbox_tokens ? Path::kMailbox : call.stage_path;
 }
 
-/// Whether nearly every token has several rows on each rank that it goes to.
-constexpr bool has_many_rows_on_a_rank(int top_k, int ranks) { return top_k >= 2 * ranks; }
-
 /// Whether few of a combine's rows could be read in place, since most must be summed on their rank first.
 inline bool sums_most_rows(const CombineParams& call, int ranks) {
   return call.by_expert() && !call.at_home && has_many_rows_on_a_rank(call.top_k, ranks);
@@ -51,8 +48,9 @@ inline bool sums_most_rows(const CombineParams& call, int ranks) {
 /// need summing.
 inline Path combine_stage_path(const CombineParams& call, int ranks, int stage_rows) {
   const bool sums_first = call.by_expert() && !call.at_home;
-  return sums_first && ranks <= 2 * call.top_k && stage_rows >= 2 * ranks ? Path::kSenderStage
-                                                                          : Path::kReceiverStage;
+  return sums_first && has_some_rows_on_a_rank(call.top_k, ranks) && stage_rows >= 2 * ranks
+             ? Path::kSenderStage
+             : Path::kReceiverStage;
 }
 
 /// How a combine goes through a stage.

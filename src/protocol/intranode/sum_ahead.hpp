@@ -9,7 +9,6 @@
 namespace moeferry {
 
 /// The reduce job that weights and sums the rows of each received token.
-template <class Block>
 class SumHeldRows : public JobSize {
  public:
   struct Item {
@@ -18,14 +17,12 @@ class SumHeldRows : public JobSize {
     std::byte* to;
   };
 
-  MOEFERRY_HD explicit SumHeldRows(const Block& block)
-      : format{.dtype = block.call.format.dtype, .weighted = block.call.weighted},
-        columns{0, block.call.hidden},
-        call_(block.call),
-        mine_(block.my_part({0, block.state().received})) {
-    items = mine_.size();
-    // A token has from one row to all, and a warp adds slowly. With this, eight warps share each token.
-    busy = min(items, 2);
+  MOEFERRY_HD SumHeldRows(const SumAheadParams& call, Range tokens)
+      : format{.dtype = call.format.dtype, .weighted = call.weighted},
+        columns{0, call.hidden},
+        call_(call),
+        mine_(tokens) {
+    items = busy = mine_.size();
     width = call_.top_k;
   }
 
@@ -42,12 +39,11 @@ class SumHeldRows : public JobSize {
   Range mine_;
 };
 
-/// It stays in bounds whatever the handle holds, and the combine fails if that was damaged.
+/// It stays in bounds whatever the handle holds, and the combine fails if that was damaged. A GPU runs the
+/// job without this frame.
 template <class Grid>
 MOEFERRY_HD Outcome run_body(BlockOf<Grid, SumAheadParams>& b) {
-  b.grid.admit_next_kernel();
-  if (b.state().header[kFieldFault] == kNoFault && b.state().received > 0)
-    b.grid.reduce(SumHeldRows(b), b.scratch());
+  b.grid.reduce(SumHeldRows(b.call, b.my_part({0, received_tokens(b.call)})), b.scratch());
   return Outcome::kDone;
 }
 
