@@ -10,9 +10,11 @@ from ranks import on, on_devices, on_one_node, on_ranks
 from skewed import FREE, HIDDEN, Skewed, close, copies_made, exchange, watching_guests
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import moeferry
+from moeferry._torch import ownership
 
 
 def compare(ep, experts, seeds=(1, 3), **options):
@@ -284,3 +286,26 @@ def test_a_gradient_that_others_hold_is_not_overwritten(device):
         for keep in (lambda grad: grad, Tensor.detach, lambda grad: grad[:], base_of, Tensor.untyped_storage):
             for kept, original in train_watched(ep, keep=keep).seen:
                 same(original.new_empty(0).set_(kept).view(original.shape), original)
+
+
+class KeepsEveryResult(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.products = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.products.append((result, result.clone() if function is torch.ops.aten.bmm.default else None))
+        return result
+
+
+@on_one_node
+def test_a_tool_that_keeps_every_gradient_sees_none_change(device):
+    with exchange(device, experts=6) as ep:
+        layer = moeferry.ExpertParallel(ep, Watched(ep), balance=FREE, layout="slab").to(device)
+        loss = layer(*Skewed(ep, seed=3).arguments()).sum()
+        ownership._usual_holders.cache_clear()
+        with KeepsEveryResult() as mode:
+            loss.backward()
+        kept = [pair for pair in mode.products if pair[1] is not None]
+        assert kept and all(torch.equal(*pair) for pair in kept)

@@ -64,7 +64,7 @@ class _Lend(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         loan: Loan = ctx.loan
-        may_overwrite = not loan.is_list and ownership.is_unshared(grads, 2, yardstick=0)
+        may_overwrite = not loan.is_list and ownership.is_unshared(grads, 2)
         _, guests, *parts = grads
         copies, (of_guests, of_a_part) = loan.copies, ctx.shapes
         zero = copies.lent.new_zeros((), dtype=ctx.dtype)
@@ -176,7 +176,7 @@ class _Tie(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.dropper is not None:
             ctx.dropper.fetch_again()
-        return grad, None, *(ownership.new_yardstick(grad) for _ in range(ctx.ties))
+        return grad, None, *(grad.new_empty(0, dtype=torch.float32) for _ in range(ctx.ties))
 
 
 def run_with_guests(
