@@ -112,11 +112,7 @@ Topology find_topology(const Site& site, const Options& options, int rank) {
     log_failure("rows between the GPUs of one machine go through NCCL, not NVLink or peer memory", reason);
   if (const std::string reason = rank == 0 ? why_domain_splits(site, topology) : ""; !reason.empty())
     log_failure(kDomainSplits, reason);
-  if (!options.maskable || topology.nodes() == 1) return topology;
-  // No rank may carry another's rows; see protocol/internode/trip_masks.hpp.
-  std::vector<int> each_alone(topology.ranks());
-  std::iota(each_alone.begin(), each_alone.end(), 0);
-  return Topology(each_alone, Transport::kGin);
+  return topology_for(options, topology);
 }
 
 Arenas map_arenas(Mesh& mesh, const Exchange::State& state, std::int64_t bytes) {

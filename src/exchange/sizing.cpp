@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cstdlib>
 #include <initializer_list>
+#include <numeric>
 
 #include "core/fp8.hpp"
 #include "core/routing.hpp"
@@ -220,6 +221,14 @@ Options resolve(const Options& given, int ranks) {
   return options;
 }
 
+Topology topology_for(const Options& options, const Topology& found) {
+  if (!options.maskable || found.nodes() == 1) return found;
+  // No rank may carry another's rows; see protocol/internode/trip_masks.hpp.
+  std::vector<int> each_alone(found.ranks());
+  std::iota(each_alone.begin(), each_alone.end(), 0);
+  return Topology(each_alone, Transport::kGin);
+}
+
 ArenaLayout layout_for(const Options& options, const Topology& topology) {
   const int ranks = topology.ranks();
   ArenaSizes sizes =
@@ -260,7 +269,8 @@ std::int64_t arena_bytes_for(const Options& options, int ranks) {
 
 std::int64_t arena_bytes_for(const Options& options, const Topology& topology) {
   const Options resolved = resolve(options, topology.ranks());
-  return layout_for(resolved, topology).bytes + pool_bytes_for(resolved, topology);
+  const Topology nodes = topology_for(resolved, topology);
+  return layout_for(resolved, nodes).bytes + pool_bytes_for(resolved, nodes);
 }
 
 }  // namespace moeferry

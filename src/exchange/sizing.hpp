@@ -12,6 +12,9 @@ namespace moeferry {
 Options resolve(const Options& options, int ranks);
 std::chrono::duration<double> resolve_timeout(const Options& options);
 
+/// The nodes that an exchange works with, on machines that form `found`.
+Topology topology_for(const Options& options, const Topology& found);
+
 /// Takes resolved options.
 ArenaLayout layout_for(const Options& options, const Topology& topology);
 std::int64_t pool_bytes_for(const Options& options, const Topology& topology);

@@ -72,6 +72,14 @@ class MasksAcrossNodes : public OnEachDevice {
   }
 };
 
+TEST_P(MasksAcrossNodes, TheArenaIsForetoldFromTheMachines) {
+  run(30, [](const Member& me, MaskedRank& rank) {
+    const Topology machines({0, 0, 1, 1}, Transport::kGin);
+    EXPECT_EQ(rank.exchange.arena_bytes(), arena_bytes_for(rank.exchange.options(), machines));
+    me.meet();
+  });
+}
+
 TEST_P(MasksAcrossNodes, ADeadRankCostsOnlyItsOwnExpertsAlsoInAGraph) {
   run(30, [](const Member& me, MaskedRank& rank) {
     const std::function<void()> step = rank.traffic.capture_step(rank.exchange, Mode::kSplit);
