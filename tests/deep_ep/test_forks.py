@@ -171,6 +171,8 @@ def test_what_the_forks_options_refuse():
         ("multiple of 64", lambda: buffer.low_latency_dispatch_fp4(pairs[:, :8], scales, ids, LIMIT, 12)),
         ("scales is", lambda: buffer.low_latency_dispatch_fp4(pairs, scales[:, :4], ids, LIMIT, 12)),
         ("src_signals or comp_signal", lambda: combine(overlap=True)),
+        ("needs src_signal_expect_value", lambda: combine(overlap=True, src_signals=torch.ones(9).int())),
+        ("needs threshold", lambda: combine(overlap=True, comp_signal=torch.ones(9).int())),
         ("comp_signal must be", lambda: combine(overlap=True, comp_signal=torch.ones(1).int(), threshold=1)),
     ]:
         with pytest.raises(moeferry.InvalidArgument, match=words):

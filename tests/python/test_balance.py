@@ -279,6 +279,11 @@ def test_what_balancing_refuses():
         for other, host_wait in itertools.product(others, (True, False)):
             odd = layer_of(ep, whole, other if ep.rank == 2 else FREE, host_wait=host_wait)
             refused("ranks 0 and 2 differ", lambda odd=odd: odd(x, ids, weights), moeferry.Mismatch)
+        alone = layer_of(ep, whole, FREE if ep.rank == 2 else False)
+        refused(
+            "same balance" if ep.rank == 2 else "rank 2", lambda: alone(x, ids, weights), moeferry.Mismatch
+        )
+        refused("exchange is a Replicas", lambda: moeferry.ExpertParallel(moeferry.Replicas(ep), whole))
         refused(
             "is 8 on rank 0", lambda: layer(x, torch.where(ids == 1, 8 if ep.rank == 0 else 1, ids), weights)
         )

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from moeferry._errors import Mismatch
 from moeferry._step_plan import Limits, StepPlan, plan_step
 from moeferry._torch import load, ops, ordering, recomputation, transfer
 from moeferry._torch.transfer import Copies
@@ -21,7 +22,13 @@ def plan_copies(
 ) -> Tensor:
     """From this rank's row of counts to the parts of a ``StepPlan``, one after another."""
     exchange = ops.exchange_of(key)
-    gathered = transfer.all_gather(exchange, counts, host_wait)
+    try:
+        gathered = transfer.all_gather(exchange, counts, host_wait)
+    except Mismatch as error:
+        # It names the sizes of this call, which the caller has never seen.
+        cause = "all ranks must give a layer the same balance and num_experts"
+        error.args = (f"{cause}. In the exchange of counts, {error}",)
+        raise
     limits = Limits(spare_slots, most_lent, copy_cost)
     return torch.cat(plan_step(gathered, experts, nodes, exchange.rank, limits, exchange._current_stream()))
 

@@ -99,6 +99,8 @@ class ExpertParallel(wrappers.RankLocal):
         super().__setattr__(name, value)
 
     def _join(self, exchange: Exchange) -> None:
+        if not isinstance(exchange, Exchange):
+            raise InvalidArgument(f"exchange is a {type(exchange).__name__}; it must be an Exchange, or None")
         if exchange.size > 1:
             guards.install()
         self._num_experts = self.dispatch_options.get("num_experts", 0) or exchange.num_experts

@@ -25,11 +25,13 @@ def signals_in(runtime: Runtime, keywords: Mapping[str, Any], shape: RoutingShap
     if not keywords.get("overlap"):
         return None
     if keywords.get("src_signals") is not None:
-        name, value, rows = "src_signals", keywords.get("src_signal_expect_value", 0), shape.capacity
+        name, goal, rows = "src_signals", "src_signal_expect_value", shape.capacity
     elif keywords.get("comp_signal") is not None:
-        name, value, rows = "comp_signal", keywords.get("threshold", 0), keywords.get("block_m", 64)
+        name, goal, rows = "comp_signal", "threshold", keywords.get("block_m", 64)
     else:
         runtime.exchange.reject("overlap needs src_signals or comp_signal")
+    if not (value := keywords.get(goal)):
+        runtime.exchange.reject(f"{name} needs {goal}, the count at which a signal releases its rows")
     if not isinstance(rows, int) or rows < 1:
         runtime.exchange.reject(f"block_m is {rows!r}; it must be at least 1")
     counters, runs = keywords[name], -(-shape.capacity // rows)
