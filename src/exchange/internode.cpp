@@ -139,7 +139,8 @@ class StepQueue {
       launch(work_of(one), part == Step::Part::kLocal ? sms : workers_.num_sms);
     };
     if constexpr (Combines<Params>) {
-      // A step that packs is never the last, so the chunks that it unpacks may be checked afterwards.
+      // Chunks may be checked after they were unpacked, since a step that packs is never the last, and the
+      // last poisons the output.
       const bool local_first = call_.stage_path == Path::kSenderStage && rounds.packs >= 0;
       launch_part(local_first ? Step::Part::kLocal : Step::Part::kLink, false);
       launch_part(local_first ? Step::Part::kLink : Step::Part::kLocal, true);

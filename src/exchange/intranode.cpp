@@ -131,7 +131,7 @@ class Intranode final : public Algorithm {
     const RoutingShape& shape = outputs.handle().shape;
     const bool pipelined = call.uses_pool || pipeline.suits(call);
     if (!call.host_waits && !(pipelined && takes_one_round(call, shape))) {
-      deliver_rows(scope, call, workers.num_sms, pipeline);
+      deliver_rows(scope, call, shape, workers.num_sms, pipeline);
       return 0;
     }
 
@@ -148,7 +148,7 @@ class Intranode final : public Algorithm {
     if (call.offer.rows != 0 || (pipeline.suits(call) && takes_one_round(call, shape))) {
       pipeline.receive(call, shape);
     } else {
-      deliver_rows(scope, call, workers.num_sms, pipeline);
+      deliver_rows(scope, call, shape, workers.num_sms, pipeline);
     }
     return 0;
   }
@@ -260,10 +260,11 @@ class Intranode final : public Algorithm {
     scope.raise_errors_if_known();
   }
 
-  static void deliver_rows(CallScope& scope, DispatchParams& call, int num_sms, const Pipeline& pipeline) {
+  static void deliver_rows(CallScope& scope, DispatchParams& call, const RoutingShape& shape, int num_sms,
+                           const Pipeline& pipeline) {
     call.copies_behind = pipeline.copies_behind(call);
     run_to_end(scope, call, num_sms);
-    if (call.copies_behind) pipeline.copy_behind(call);
+    if (call.copies_behind) pipeline.copy_behind(call, shape);
   }
 
   template <class Params>

@@ -130,10 +130,11 @@ bool Pipeline::copies_behind(const DispatchParams& call) const {
          is_made_of_vectors(call.out, call.format) && pays_for(call.slot_bytes(), kLeastCopiedBytes);
 }
 
-void Pipeline::copy_behind(const DispatchParams& call) const {
+void Pipeline::copy_behind(const DispatchParams& call, const RoutingShape& shape) const {
   CopyBehindParams behind{call};
   behind.op = Op::kCopyBehind;
   behind.retires = false;
+  behind.max_received = static_cast<int>(shape.received);
   scope_.launch({behind}, spare_sms_ + workers_.num_sms);
   scope_.raise_errors_if_known();
 }

@@ -29,7 +29,7 @@ class Pipeline {
   void receive(const DispatchParams& call, const RoutingShape& shape) const;
   /// For a dispatch that is not pipelined, once its outputs are bound: whether copy_behind() pays.
   bool copies_behind(const DispatchParams& call) const;
-  void copy_behind(const DispatchParams& call) const;
+  void copy_behind(const DispatchParams& call, const RoutingShape& shape) const;
 
   bool suits(const CombineParams& call, const RoutingShape& shape) const;
   void combine(const CombineParams& call, const RoutingShape& shape) const;

@@ -127,7 +127,7 @@ CONFORMANCE_CASE(PipelinedCallsBackToBackUnderSkew, .ranks = 4, .suites = kThrea
   run_back_to_back_under_skew(rank, 256 << 10, 30);
 }
 
-// In five rounds. By expert, the further copies are local work, and carriers pull sums that are.
+// In five rounds. By expert, local kernels make the further copies, and the sums that carriers pull.
 CONFORMANCE_CASE(LocalPartsOfStepsBackToBackUnderSkew, .ranks = 4, .suites = kNodes,
                  .nodes = {Nodes::kHalves, Nodes::kLastApart, Nodes::kInterleaved}) {
   run_back_to_back_under_skew(rank, 32 << 10, 8);

@@ -114,8 +114,8 @@ struct Step {
   bool host_waits = false;
 
   // For kMoveRows.
-  int unpacks = -1;  ///< The round that it unpacks first, or -1.
-  int packs = -1;    ///< The round that it then packs, or -1.
+  int unpacks = -1;  ///< The round that it unpacks, or -1.
+  int packs = -1;    ///< The round that it packs, or -1.
   Part part = Part::kAll;
   /// What the transport sends of each chunk that this step packs, or 0 for just the bytes in use.
   std::int64_t padded_bytes = 0;

@@ -1,8 +1,8 @@
 #pragma once
 
-// A kernel that follows a small dispatch on one node. With few ranks a token has several rows on each, which
-// the SMs that face the link would take long to write. So those write only its lead row, and this copies that
-// to the others on the other SMs. It waits for nothing, and no peer knows of it.
+// A kernel that follows a dispatch on one node that is not pipelined. With few ranks a token has several rows
+// on each, which the SMs that face the link would take long to write. So those write only its lead row, and
+// this copies that to the others on the other SMs. It waits for nothing, and no peer knows of it.
 
 #include "protocol/common/delivery.hpp"
 
