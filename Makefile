@@ -4,7 +4,8 @@ JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
-PYTEST = PYTHONPATH=$(CURDIR)/build/dev/python:$(CURDIR)/packages/deep_ep $(PYTHON) -m pytest -q
+IN_TREE = PYTHONPATH=$(CURDIR)/build/dev/python:$(CURDIR)/packages/deep_ep
+PYTEST = $(IN_TREE) $(PYTHON) -m pytest -q
 VENV = $(if $(filter $(CURDIR)/.venv/%,$(PYTHON)),.venv/ready)
 
 # tests/install builds the wheel from a copy of the tree, and takes from this cache what build/dev has compiled.
@@ -14,7 +15,7 @@ export CMAKE_FLAGS
 # Without its depend mode, ccache overlooks a change to code that only the second CUDA architecture compiles.
 CACHED = -DCMAKE_CXX_COMPILER_LAUNCHER=ccache '-DCMAKE_CUDA_COMPILER_LAUNCHER=env;CCACHE_DEPEND=1;ccache'
 
-.PHONY: demo configure build test test-native test-python test-gpu memcheck sanitize lint clean
+.PHONY: demo configure build test test-native test-python test-gpu test-gin memcheck sanitize lint clean
 
 demo:
 	scripts/install-packages build
@@ -49,6 +50,9 @@ test-gpu: build
 	build/dev/bin/moeferry_conformance --gtest_filter='Cuda*'
 	build/dev/bin/failure_test --gtest_filter='*Gpu*'
 	$(PYTEST) -m cuda
+
+test-gin: build
+	$(IN_TREE) PYTHON=$(PYTHON) tests/gin/run build/dev/bin
 
 MEMCHECK = MOEFERRY_TEST_EXACT_BUFFERS=1 MOEFERRY_TIMEOUT=30 compute-sanitizer --target-processes all --error-exitcode 1
 

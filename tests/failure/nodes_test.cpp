@@ -211,6 +211,25 @@ TEST_P(SplitAcrossNodes, OnlyWaitingCountsAgainstTheDeadline) {
   });
 }
 
+TEST_P(SplitAcrossNodes, ADeathBeforeTheFinishIsNamed) {
+  run(kLongTimeout, [](const Member& me, Traffic& traffic, Exchange& exchange) {
+    traffic.load();
+    traffic.dispatched = exchange.dispatch(traffic.dispatch_args(Mode::kSplit));
+    traffic.queue().synchronize();
+    me.meet();
+    if (me.rank == 1) me.die();
+    // Only rank 0 needs it for this finish. The others miss it in the combine.
+    const auto go_on = [&] {
+      exchange.finish(traffic.dispatched.ticket, traffic.queue().stream());
+      traffic.combine(exchange, Mode::kSplit);
+      exchange.check();
+    };
+    EXPECT_TRUE(fails(go_on, Status::kPeerLost, {1}));
+    exchange = exchange.shrink();
+    traffic.round_trip(exchange, Mode::kSplit);
+  });
+}
+
 TEST_P(AcrossNodes, AbortFromAnotherThreadWakesEveryRank) {
   run(kLongTimeout, [](const Member& me, Traffic& traffic, Exchange& exchange) {
     // Rank 1 stays away, so that the others are waiting.

@@ -67,6 +67,31 @@ def test_mxfp8_has_the_bits_of_pytorchs_arithmetic(device):
         same(as_bytes(got.scales), batch.expert_rows(exponents))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_formats_and_their_tiles_have_the_bits_of_torchaos(dtype):
+    pytest.importorskip("torchao")
+    from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor, utils
+
+    random = torch.Generator().manual_seed(2)
+    gains = 2.0 ** torch.randint(-4, 5, (200, 24, 1), generator=random)
+    x = (torch.randn(200, 24, 16, generator=random) * gains).flatten(1).to(dtype)
+    # torchao divides by the global scale, which is exact only for a power of two. It takes no FP16.
+    scale, wide = torch.tensor([[32.0]]), x.float()
+    expected = {
+        "nvfp4": nvfp4_tensor.nvfp4_quantize(wide, per_tensor_scale=1 / scale),
+        "mxfp8": mx_tensor.to_mx(wide, torch.float8_e4m3fn, 32, mx_tensor.ScaleCalculationMode.RCEIL),
+    }
+    (group,) = moeferry.Group.threads(1)
+    with moeferry.Exchange(group, num_experts=1, hidden=384, top_k=1, max_tokens=200, device="cpu") as ep:
+        for name, (scales, rows) in expected.items():
+            options = {"quantize": name, "scales": scale if name == "nvfp4" else None}
+            got = ep.dispatch(x, torch.zeros(200, 1, dtype=torch.int64), **options)
+            same(as_bytes(got.x), as_bytes(rows))
+            same(as_bytes(got.scales), as_bytes(scales))
+            tiled = ep.dispatch(x[:128], torch.zeros(128, 1, dtype=torch.int64), tiled_scales=True, **options)
+            same(as_bytes(tiled.scales).flatten(), utils.to_blocked(as_bytes(scales)[:128]))
+
+
 @pytest.mark.parametrize("layout", ["slab", "expert", "rank"])
 @on_devices
 def test_tiled_scales_hold_what_rows_of_scales_hold(device, layout):
