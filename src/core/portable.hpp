@@ -52,20 +52,17 @@ MOEFERRY_HD constexpr bool is_below(int index, int limit) {
   return static_cast<unsigned>(index) < static_cast<unsigned>(limit);
 }
 
-/// How many of the indices below `count` satisfy `holds`, given that those come first. Each step asks about
-/// several, since a GPU then waits for their loads together.
+/// How many of the indices below `count` satisfy `holds`, given that those come first.
 template <class Holds>
 MOEFERRY_HD int partition_point(int count, Holds&& holds) {
-  constexpr int kProbes = 7;
   int first = 0;
   while (first < count) {
-    // Probe i ends the i-th of kProbes + 1 runs.
-    const int run = static_cast<int>(static_cast<unsigned>(count - first) / (kProbes + 1)) + 1;
-    int passed = 0;
-    MOEFERRY_UNROLL(kProbes)
-    for (int i = 1; i <= kProbes; ++i) passed += holds(min(first + i * run, count) - 1) ? 1 : 0;
-    first = min(first + passed * run, count);
-    count = min(first + run - 1, count);
+    const int middle = first + (count - first) / 2;
+    if (holds(middle)) {
+      first = middle + 1;
+    } else {
+      count = middle;
+    }
   }
   return first;
 }
