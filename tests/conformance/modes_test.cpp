@@ -116,7 +116,8 @@ void run_every_kernel_path(Rank& rank) {
       {.tokens = {6}, .hidden = 2880, .quantize = Quantize::kFp8, .combine_dtype = DType::kFloat32},
       {.tokens = {6}, .hidden = 131, .dtype = DType::kFloat32, .quantize = Quantize::kFp8Ue8m0},
       {.tokens = {2}, .experts = 64, .top_k = 40, .hidden = 8},
-      {.tokens = {1}, .experts = 2, .hidden = 70000, .dtype = DType::kFloat32}};
+      {.tokens = {1}, .experts = 2, .hidden = 70000, .dtype = DType::kFloat32},
+      {.tokens = {9, 5}, .top_k = 6, .hidden = 2176, .quantize = Quantize::kFp8, .local_sms = {2}}};
   std::vector<Scenario> all;
   int turn = 0;
   for (const Scenario& base : bases) {
