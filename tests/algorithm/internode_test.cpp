@@ -22,6 +22,11 @@ class AcrossTwoNodes : public ::testing::Test {
   static std::string start(int parity, int rows_out, int rows_in, const char* suffix = ", overlaps") {
     return text("start ", parity, ": ", chunk(rows_out), " out, ", chunk(rows_in), " in", suffix);
   }
+  Log queued_moves() {
+    Log moves = rank.queued();
+    std::erase_if(moves, [](const std::string& line) { return !line.starts_with("move"); });
+    return moves;
+  }
 
   RecordedRank rank{{.num_experts = 4, .hidden = 8192, .top_k = 2, .max_tokens = kTokens}, true};
 };
@@ -81,11 +86,10 @@ TEST_F(AcrossTwoNodes, TheLocalPartOfALargeStepLeavesTheLinksSms) {
   rank.backend->sms = 16;
   rank.net->steered = true;
   rank.combine(600);
-  Log moves = rank.queued();
-  std::erase_if(moves, [](const std::string& line) { return !line.starts_with("move"); });
-  EXPECT_EQ(moves, (Log{"move on the link, pack 0", "move locally, pack 0", "move on the link, pack 1",
-                        "move locally, pack 1", "move on the link, unpack 0", "move locally, unpack 0",
-                        "move on the link, unpack 1", "move locally, unpack 1, last"}));
+  EXPECT_EQ(queued_moves(),
+            (Log{"move on the link, pack 0", "move locally, pack 0", "move on the link, pack 1",
+                 "move locally, pack 1", "move on the link, unpack 0", "move locally, unpack 0",
+                 "move on the link, unpack 1", "move locally, unpack 1, last"}));
   rank.combine(3);
   EXPECT_EQ(rank.queued().back(), "move, unpack 0, last");
 }
@@ -94,9 +98,7 @@ TEST_F(AcrossTwoNodes, ByExpertTheSpareSmsSumARanksRowsBeforeItsCarrierPullsThem
   rank.backend->sms = 16;
   rank.net->steered = true;
   rank.combine(kTokens, [](CombineParams& call, RoutingShape& /*shape*/) { call.layout = Layout::kExpert; });
-  Log moves = rank.queued();
-  std::erase_if(moves, [](const std::string& line) { return !line.starts_with("move"); });
-  EXPECT_EQ(moves,
+  EXPECT_EQ(queued_moves(),
             (Log{"move locally, pack 0", "move on the link, pack 0", "move locally, pack 1",
                  "move on the link, pack 1", "move locally, unpack 0, pack 2",
                  "move on the link, unpack 0, pack 2", "move on the link, unpack 1", "move locally, unpack 1",
