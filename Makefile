@@ -69,7 +69,7 @@ sanitize-%:
 	scripts/install-packages test
 	$(CONFIGURE) -B build/$* -DMOEFERRY_TESTS=ON -DMOEFERRY_CUDA=OFF -DMOEFERRY_COMMAND=OFF \
 	  -DMOEFERRY_SANITIZE=$(SANITIZERS)
-	cmake --build build/$* -j $(JOBS)
+	$(NICE) cmake --build build/$* -j $(JOBS)
 	ctest --test-dir build/$* --output-on-failure -j 2
 
 lint: configure
