@@ -59,7 +59,9 @@ class Block(nn.Module):
         self.qkv = nn.Linear(HIDDEN, 3 * HIDDEN, bias=False)
         self.router = nn.Linear(HIDDEN, EXPERTS, bias=False)
         experts = moeferry.SwiGLUExperts(EXPERTS, HIDDEN, 2 * HIDDEN)
-        self.moe = AllExperts(experts) if alone else moeferry.ExpertParallel(None, experts, balance=balance)
+        # At a GPU's default cost, no copy would pay for so few rows.
+        copying = moeferry.Balance(copy_cost=32) if balance else False
+        self.moe = AllExperts(experts) if alone else moeferry.ExpertParallel(None, experts, balance=copying)
 
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.qkv(self.norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
