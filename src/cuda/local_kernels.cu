@@ -23,7 +23,7 @@ MOEFERRY_DEVICE Range await_tokens(const Launch<Params>& launch, const Entry* en
     prefetch_to_l1(entries + first * entries_per_token);
   }
   const int tokens = received_tokens(call);
-  const bool is_asleep = load_relaxed(&call.view.local->broken) >> 32 != 0;
+  const bool is_asleep = load_relaxed(&call.view.local->broken) >= LocalState::kStopped;
   return {0, is_asleep ? 0 : tokens};
 }
 

@@ -20,9 +20,6 @@
 namespace moeferry {
 namespace {
 
-/// LocalState::broken of a sleeping rank. Workers count themselves in the low half as they give up.
-constexpr Word kStopped = Word{1} << 32;
-
 void set_broken(Backend& backend, Word value) {
   backend.copy(&backend.local_state()->broken, &value, sizeof(value));
 }
@@ -124,7 +121,7 @@ std::int64_t Exchange::sleep(Stream stream, std::span<const std::span<const std:
       raise_with(mesh, *error, "the exchange is still awake");
     }
     together_or_fail(mesh, [&] {
-      set_broken(backend, kStopped);
+      set_broken(backend, LocalState::kStopped);
       backend.stopped_by_sleep = state_->asleep = true;
       state_->withdrawn = regions;
       for (Region* region : regions) freed += region->withdraw();
@@ -143,7 +140,7 @@ void Exchange::wake(Stream stream) {
   backend.arenas().region->space().await_users();
   Word broken = 0;
   backend.copy(&broken, &backend.local_state()->broken, sizeof(broken));
-  if (broken != kStopped) state_->lifecycle->fail(replayed_asleep(state_->rank));
+  if (broken != LocalState::kStopped) state_->lifecycle->fail(replayed_asleep(state_->rank));
 
   state_->lifecycle->confer("waking", [&](Mesh& mesh) {
     const std::vector<Region*>& regions = state_->withdrawn;

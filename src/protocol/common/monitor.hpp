@@ -95,6 +95,8 @@ struct Counters {
 /// A rank's state on its workers' device. No peer reads it.
 struct LocalState {
   static constexpr int kTallyWords = 1 << 18;
+  /// `broken` of a sleeping rank. Workers count themselves in the low half as they give up.
+  static constexpr Word kStopped = Word{1} << 32;
 
   Counters counters;
   Word broken;  ///< Not 0 once a wait has given up.
