@@ -20,6 +20,15 @@ namespace {
 /// A block takes a whole SM. If a call could take them all, it and a collective on another stream would wait
 /// for each other whenever two GPUs start them in different orders. NCCL takes at most this many by default.
 constexpr int kSpareSms = 32;
+constexpr int kUsualSms = 16;
+
+/// The most SMs on which one of the `ranks` of a GPU may wait for its peers.
+int most_waiting_sms(int sms, int ranks) {
+  if (ranks == 1) return std::max(sms - kSpareSms, sms / 2);
+  // The others may all wait while one rank still computes. Its GEMMs run in clusters of up to 8 blocks, which
+  // start only where 8 SMs of one GPC are free. With half of the GPU free, some GPC has them.
+  return std::max(sms / 2 / (ranks - 1), kUsualSms);
+}
 
 bool bulk_copies_allowed() {
   const std::string value = environment("MOEFERRY_BULK_COPIES", "1");
@@ -109,10 +118,11 @@ class CudaBackend final : public Backend {
     // The transport's kernels wait for other nodes meanwhile, and must find room too.
     const bool spans_nodes = setup_.topology.nodes() > 1;
     const int share = sms / setup_.arenas.ranks_on_device / (spans_nodes ? 2 : 1);
-    max_sms_ = std::clamp(std::min(share, std::max(sms - kSpareSms, sms / 2)), 1, kMaxBlocks);
+    max_sms_ =
+        std::clamp(std::min(share, most_waiting_sms(sms, setup_.arenas.ranks_on_device)), 1, kMaxBlocks);
     own_sms_ = std::min(sms / setup_.arenas.ranks_on_device, kMaxBlocks);
     // Two such calls and a collective fit on the GPU together.
-    default_sms_ = spans_nodes ? 16 : std::max((sms - kSpareSms) / 2, 16);
+    default_sms_ = spans_nodes ? kUsualSms : std::max((sms - kSpareSms) / 2, kUsualSms);
     shared_bytes_ = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
     // This also loads them. Loading a kernel at its first launch would wait for a peer that waits for this
     // rank.
