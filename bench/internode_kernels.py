@@ -51,7 +51,9 @@ def finish_after_a_pause(pending: moeferry.Pending[ResultT]) -> ResultT:
 
 
 @torch.inference_mode()
-def measure(ep: moeferry.Exchange, tokens: int, layout: str) -> tuple[list[float], list[float]]:
+def measure(
+    ep: moeferry.Exchange, tokens: int, layout: str, reduction: str
+) -> tuple[list[float], list[float]]:
     x = torch.randn(tokens, HIDDEN, device="cuda").to(torch.float8_e4m3fn)
     scales = torch.rand(tokens, HIDDEN // 128, device="cuda")
     weights, ids = torch.rand(tokens, EXPERTS, device="cuda").topk(TOP_K)
@@ -64,7 +66,9 @@ def measure(ep: moeferry.Exchange, tokens: int, layout: str) -> tuple[list[float
         return ep.dispatch(x, ids, weights, host_wait=tokens > 128, **options)
 
     def combine() -> torch.Tensor:
-        return finish_after_a_pause(ep.start_combine(y, got)) if splits else ep.combine(y, got)
+        if splits:
+            return finish_after_a_pause(ep.start_combine(y, got, reduction=reduction))
+        return ep.combine(y, got, reduction=reduction)
 
     got = dispatch()
     y = torch.randn(got.x.shape, device="cuda", dtype=torch.bfloat16)
@@ -76,6 +80,7 @@ def main() -> None:
     parser.add_argument("--ranks-per-node", type=int, help="default: the real nodes")
     parser.add_argument("--num-sms", type=int, default=16, help="default: %(default)s")
     parser.add_argument("--tokens", type=int, nargs="+", default=TOKENS, help="default: %(default)s")
+    parser.add_argument("--reduction", choices=["per_rank", "at_home"], default="per_rank")
     parser.add_argument("--steps", action="store_true", help="also print each kernel's time")
     args = parser.parse_args()
     per_node = args.ranks_per_node
@@ -99,7 +104,7 @@ def main() -> None:
     ) as ep:
         for tokens in args.tokens:
             for layout in ("rank", "expert"):
-                dispatch, combine = measure(ep, tokens, layout)
+                dispatch, combine = measure(ep, tokens, layout, args.reduction)
                 if rank == 0:
                     times = f"dispatch {sum(dispatch):6.0f} us, combine {sum(combine):6.0f} us"
                     print(f"{tokens:5} tokens, {layout:6}, {ep.topology.network}: {times}")

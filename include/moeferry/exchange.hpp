@@ -75,6 +75,10 @@ struct Options {
   /// shape above, up to 1 GiB, if every GPU has that much free. Across nodes and with `maskable` there is
   /// none.
   std::optional<std::int64_t> pool_bytes;
+
+  /// Across nodes, reserves room for a decode step with Reduction::kAtHome and up to this top-k, which then
+  /// is one round, and over GIN one trip. Without it such a step may take several.
+  int at_home_top_k = 0;
 };
 
 struct Stats {

@@ -127,6 +127,8 @@ typedef struct moeferry_options {
   int32_t trap_on_error;
   int32_t local_sms;  /* 0 takes the default. A negative number keeps every call within `num_sms`. */
   int64_t pool_bytes; /* 0 takes the default. A negative number leaves the pool out. */
+  int32_t at_home_top_k;
+  int32_t reserved2;
 } moeferry_options;
 
 typedef struct moeferry_dispatch_args {

@@ -58,6 +58,7 @@ void bind_options(nb::module_& module) {
       .def_rw("max_tokens", &Options::max_tokens)
       .def_rw("arena_bytes", &Options::arena_bytes)
       .def_rw("split_tokens", &Options::split_tokens)
+      .def_rw("at_home_top_k", &Options::at_home_top_k)
       .def_rw("zero_copy_slots", &Options::zero_copy_slots)
       .def_rw("zero_copy_rows", &Options::zero_copy_rows)
       .def_rw("maskable", &Options::maskable)

@@ -56,6 +56,7 @@ class Lifecycle(ExchangeState):
         trap_on_error: bool = False,
         local_sms: int | None = None,
         pool_bytes: int | None = None,
+        at_home_top_k: int = 0,
     ) -> None:
         """Collective. Ranks may differ only in the device's index, node, SMs, timeouts and traps.
 
@@ -73,7 +74,7 @@ class Lifecycle(ExchangeState):
                 have started. 0 reserves no room for them.
             zero_copy_rows: Rows of each such slot. 0: ranks * max_tokens, the rank layout's worst case.
             maskable: Allows ``set_masked``, and masks a silent rank in split calls instead of failing.
-                One node only.
+                Across nodes it needs GIN.
             num_sms: The default budget of a call, in SMs or CPU threads. 0 picks one for each call.
             transport: Demands a path, in place of a fallback: "memory" for every pair of ranks, or "nccl",
                 "gin" or "host" between nodes. "auto": MOEFERRY_TRANSPORT, else whatever works.
@@ -85,6 +86,8 @@ class Lifecycle(ExchangeState):
                 call within ``num_sms``. None: MOEFERRY_LOCAL_SMS, else the rest of the GPU where that pays.
             pool_bytes: The memory in which peers reach a large dispatch's output and a combine's input with
                 no copy. None: MOEFERRY_POOL_BYTES, else on CUDA room for both, up to 1 GiB. One node only.
+            at_home_top_k: Across nodes, reserves room for a decode step with ``reduction="at_home"`` and up
+                to this top-k, so that it is one round.
         """
         group = as_group(group)
         try:
@@ -109,6 +112,7 @@ class Lifecycle(ExchangeState):
                 trap_on_error=trap_on_error,
                 local_sms=local_sms,
                 pool_bytes=pool_bytes,
+                at_home_top_k=at_home_top_k,
             )
         except InvalidArgument as error:
             # The peers would wait in the rendezvous, so join it with options that make it fail on all ranks.

@@ -46,6 +46,7 @@ class Options:
     max_tokens: int
     arena_bytes: int
     split_tokens: int
+    at_home_top_k: int
     zero_copy_slots: int
     zero_copy_rows: int
     maskable: bool

@@ -80,7 +80,8 @@ Options from_c(const moeferry_options* pointer) {
       .num_sms = given.num_sms,
       .replay_timeout = std::chrono::duration<double>(given.replay_timeout_seconds),
       .trap_on_error = given.trap_on_error != 0,
-      .local_sms = given.local_sms == 0 ? std::nullopt : std::optional(std::max(given.local_sms, 0))};
+      .local_sms = given.local_sms == 0 ? std::nullopt : std::optional(std::max(given.local_sms, 0)),
+      .at_home_top_k = given.at_home_top_k};
   if (given.pool_bytes != 0) options.pool_bytes = std::max<std::int64_t>(given.pool_bytes, 0);
   if (given.placement != nullptr) {
     if (given.num_experts < 1 || given.num_experts > kMaxExperts) {

@@ -41,6 +41,7 @@ void compare_scalars(Mesh& mesh, const Options& options) {
       {"max_tokens", text(options.max_tokens)},
       {"dtype", text(options.dtype)},
       {"split_tokens", text(options.split_tokens)},
+      {"at_home_top_k", text(options.at_home_top_k)},
       {"zero_copy_slots", text(options.zero_copy_slots)},
       {"zero_copy_rows", text(options.zero_copy_rows)},
       {"maskable", options.maskable ? "true" : "false"},

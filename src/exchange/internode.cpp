@@ -394,8 +394,8 @@ class Internode final : public Algorithm {
   /// All ranks decide alike. A split call needs its stage for the arguments that it keeps.
   static bool carriers_should_pull(const Exchange::State& state, const CombineParams& call) {
     const std::int64_t bytes = std::int64_t{state.size} * call.round_tokens * call.term_stride;
-    return call.by_expert() && !call.at_home && !call.split &&
-           has_some_rows_on_a_rank(call.top_k, state.size) && bytes <= state.layout.sizes.stage;
+    return call.sums_on_rank() && !call.split && has_some_rows_on_a_rank(call.top_k, state.size) &&
+           bytes <= state.layout.sizes.stage;
   }
 
   /// Only a trip can go on without a rank that falls silent.
@@ -405,7 +405,7 @@ class Internode final : public Algorithm {
     require(is_one_trip(scope, call), "max_tokens is ", call.max_tokens,
             ", but where ranks can be masked a split call across nodes has room for ",
             most_trip_tokens(scope, call), " of this size; raise split_tokens",
-            rows_per_token(call) > 1 ? ", or sum on each rank" : "");
+            rows_per_token(call) > 1 ? " or at_home_top_k, or sum on each rank" : "");
   }
 
   static void limit_round(RowParams& call, std::int64_t room, std::int64_t token_bytes) {

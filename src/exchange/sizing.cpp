@@ -129,11 +129,11 @@ ArenaSizes sizes_across_nodes(const Options& options, const Topology& topology) 
     const std::int64_t tokens = std::max(options.max_tokens, options.split_tokens);
     const std::int64_t round = std::min(tokens, round_bytes(options.device.kind) / row);
     // Among a few nodes, a decode step then takes one round even with the reduction at home.
-    const std::int64_t decode = product({std::min(tokens, kMailedTokens), token_at_home});
+    const std::int64_t at_home = product({std::min(tokens, kMailedTokens), token_at_home});
     const std::int64_t terms = round * std::min(options.top_k, largest_node(topology)) * row;
-    chunk = std::min(std::max({round * labelled_row, decode, kMiB}), kLargestStage / (4 * boxes));
+    chunk = std::min(std::max({round * labelled_row, at_home, kMiB}), kLargestStage / (4 * boxes));
     chunk = std::max({chunk, labelled_row, token_at_home});
-    landing = std::max(std::min(std::max({terms, decode, kMiB}), kLargestStage / boxes), token_at_home);
+    landing = std::max(std::min(std::max({terms, at_home, kMiB}), kLargestStage / boxes), token_at_home);
   }
 
   // A decode step that sums on each node is one round among any number of nodes. The stage also keeps the two
@@ -143,17 +143,23 @@ ArenaSizes sizes_across_nodes(const Options& options, const Topology& topology) 
   const std::int64_t room = options.maskable ? kMaxArenaBytes : kLargestDecodeRoom;
   const std::int64_t step = std::min({decode_tokens(options), kSplitRoundBytes / labelled_row,
                                       room / (boxes * (4 * labelled_row + token_terms))});
-  chunk = std::max(chunk, step * labelled_row);
-  landing = std::max(landing, step * token_terms);
+  const bool has_trips = topology.network() == Transport::kGin;
+  // With the reduction at home, a token has a row for each slot in its landing, and in every box.
+  const std::int64_t home_rows = product({options.at_home_top_k, row});
+  const int copies = 5 + (has_trips ? 2 * TripLayout::kSets : 0);
+  const std::int64_t home_step = std::min(product({step, home_rows}), room / (boxes * copies));
+  const std::int64_t decode = std::max(step * labelled_row, home_step);
+  chunk = std::max(chunk, decode);
+  landing = std::max({landing, step * token_terms, home_step});
   constexpr auto kHead = static_cast<std::int64_t>(sizeof(ChunkHead));
   const int notify = notify_bytes(topology.ranks(), options.num_experts);
   ArenaSizes sizes{.mailbox = ChunkLayout::mailbox_for(boxes, notify, kHead + chunk),
                    .stage = boxes * landing};
-  if (topology.network() != Transport::kGin) return sizes;
+  if (!has_trips) return sizes;
 
   // A trip holds that step, and among a few nodes as much as a round.
   const std::int64_t trip =
-      std::max(step * labelled_row, std::min(chunk, kSpareTripRoom / (2 * TripLayout::kSets * boxes)));
+      std::max(decode, std::min(chunk, kSpareTripRoom / (2 * TripLayout::kSets * boxes)));
   sizes.trips = TripLayout::bytes_for(boxes, notify, kHead + trip);
   sizes.kept = std::max(2 * step * labelled_row, kMiB);
   return sizes;
@@ -192,6 +198,7 @@ Options resolve(const Options& given, int ranks) {
   require_within("top_k", options.top_k, 0, kMaxTopK);
   require_within("max_tokens", options.max_tokens, 0, kMaxTokens);
   require_within("split_tokens", options.split_tokens, 0, kMaxTokens);
+  require_within("at_home_top_k", options.at_home_top_k, 0, kMaxTopK);
   require_within("zero_copy_slots", options.zero_copy_slots, 0, kMaxZeroCopySlots);
   require_within("zero_copy_rows", options.zero_copy_rows, 0, kMaxRows);
   require_within("num_sms", options.num_sms, 0, INT32_MAX);

@@ -2,6 +2,7 @@
 // launches.
 
 #include <algorithm>
+#include <tuple>
 
 #include "recorded_rank.hpp"
 
@@ -139,7 +140,32 @@ TEST(DecodeAcrossNodes, WithMasksAScreenGoesBeforeEachHalfOfATrip) {
                                 "trip with rows: dispatch finish"}));
 }
 
-TEST(DecodeAcrossNodes, OverGinOneRoundingIsOneTripOnTwoNodesAndElseTakesRounds) {
+Options with_room_at_home(Options options) {
+  options.at_home_top_k = kDecodeTopK;
+  return options;
+}
+
+// The options are those of SGLang's and vLLM's low-latency buffers, and of vLLM's V2 buffer.
+TEST(DecodeAcrossNodes, WithItsRoomOneRoundingIsOneTripOverGinAndOneRoundOverNccl) {
+  for (const auto& [options, limit, most_nodes] :
+       {std::tuple(low_latency_options(128), 128, 9), std::tuple(shaped_options(8192), 128, 9),
+        std::tuple(low_latency_options(256, 1024 * kMebibyte), 256, 4)}) {
+    for (const int nodes : {2, 4, most_nodes}) {
+      SCOPED_TRACE(text("a limit of ", limit, " on ", nodes, " nodes"));
+      RecordedRank rank(with_room_at_home(options), equal_nodes(nodes, 8, Transport::kGin));
+      DecodeCalls calls{rank, 1, limit};
+      calls.combine(false, true), calls.combine(true, true);
+      EXPECT_EQ(rank.queued(), (Log{"trip with rows: combine", "trip with rows: combine start",
+                                    "trip with rows: combine finish"}));
+
+      RecordedRank padded(with_room_at_home(options), equal_nodes(3 * nodes));
+      errors_written_by([&, limit = limit] { DecodeCalls{padded, 1, limit}.combine(true, true); });
+      expect_one_round_each(padded, 1);
+    }
+  }
+}
+
+TEST(DecodeAcrossNodes, WithoutItsRoomOneRoundingIsOneTripOnlyOnTwoNodes) {
   for (const int nodes : {2, 4}) {
     RecordedRank rank(shaped_options(128), equal_nodes(nodes, 8, Transport::kGin));
     DecodeCalls{rank, 128, 128}.combine(false, true);
@@ -179,6 +205,20 @@ TEST(DecodeAcrossNodes, TheRoomForOneRoundIsBounded) {
   for (const int nodes : {2, 32, 128}) {
     const std::int64_t control_words = 160 * kMebibyte;
     EXPECT_LE(arena(100'000, nodes), 2048 * kMebibyte + control_words) << nodes << " nodes";
+  }
+}
+
+TEST(DecodeAcrossNodes, TheRoomForOneRoundingIsBoundedAndCostsNothingOnOneNode) {
+  Options options = shaped_options(8192);
+  options.device.kind = DeviceKind::kCuda;
+  Options with_room = options;
+  with_room.at_home_top_k = kMaxTopK;
+  EXPECT_EQ(arena_bytes_for(with_room, 8), arena_bytes_for(options, 8));
+  for (const Transport network : {Transport::kNccl, Transport::kGin}) {
+    for (const int nodes : {2, 32}) {
+      const Topology topology = equal_nodes(nodes, 8, network);
+      EXPECT_LE(arena_bytes_for(with_room, topology) - arena_bytes_for(options, topology), 2048 * kMebibyte);
+    }
   }
 }
 

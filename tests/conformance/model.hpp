@@ -149,10 +149,13 @@ class Model {
     const std::int64_t terms =
         sizing_row() * std::max<std::int64_t>(std::min<std::int64_t>(options_.top_k, largest_node_), 2);
     tokens = std::min({tokens, kSplitRound / row, 2048 * kMiB / boxes_ / (4 * row + terms)});
-    chunk_ = std::max(chunk_, tokens * row);
-    landing_ = std::max(landing_, tokens * terms);
-    if (topology_.network() != Transport::kGin) return;
-    trip_ = std::max(tokens * row, std::min(chunk_, 288 * kMiB / 10 / boxes_));
+    const bool over_gin = topology_.network() == Transport::kGin;
+    const std::int64_t at_home =
+        std::min(tokens * options_.at_home_top_k * sizing_row(), 2048 * kMiB / boxes_ / (over_gin ? 15 : 5));
+    chunk_ = std::max({chunk_, tokens * row, at_home});
+    landing_ = std::max({landing_, tokens * terms, at_home});
+    if (!over_gin) return;
+    trip_ = std::max({tokens * row, at_home, std::min(chunk_, 288 * kMiB / 10 / boxes_)});
     kept_ = std::max(2 * tokens * row, kMiB);
   }
 

@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <fstream>
 #include <iomanip>
+#include <optional>
 #include <sstream>
 
 #include "case.hpp"
@@ -42,6 +43,7 @@ TEST(Model, GivesTheMemoryOfARank) {
       table_options(512),
       {.hidden = 1024, .top_k = 32, .arena_bytes = 32 << 20, .split_tokens = 896},
       {.hidden = 1024, .top_k = 32, .arena_bytes = 32 << 20, .split_tokens = 1 << 20},
+      {.hidden = 7168, .top_k = 8, .max_tokens = 8192, .at_home_top_k = 8},
       {.arena_bytes = 100 << 20}};
   for (const Topology& topology : topologies) {
     for (const Options& options : shapes) {
@@ -126,7 +128,7 @@ struct Microseconds {
   std::string cell() const { return text(" ", std::lround(dispatch), " + ", std::lround(combine), " |"); }
 };
 
-enum Column { kRankLayout = 1, kExpertLayout = 2, kExpertLayoutOverGin = 6 };
+enum Column { kRankLayout = 1, kExpertLayout = 2, kExpertLayoutOverGin = 6, kAtHomeOverGin = 7 };
 
 /// The times of the kernels across nodes, from the table in performance.md.
 Microseconds measured_kernels(int tokens, Column wanted) {
@@ -157,10 +159,10 @@ struct TimedCall {
   }
 
   /// The same for a call that is one trip, whose notify message has only `counts`.
-  double in_a_trip(const model::Load& load, int counts) const {
+  double in_a_trip(const model::Load& load, int counts, std::optional<double> share = {}) const {
     const std::int64_t saved =
         model.notify_bytes() - model::Model::short_notify_bytes(counts, static_cast<std::int64_t>(tokens));
-    return on_the_link(load, model.chance_of_node()) -
+    return on_the_link(load, share.value_or(model.chance_of_node())) -
            (nodes - 1) * static_cast<double>(saved) / kLinkBytesPerMicrosecond;
   }
 
@@ -191,8 +193,13 @@ TEST(Model, GivesTheTimesOfADecodeStep) {
     Microseconds adapter_over_gin = gin;
     adapter_over_gin.combine += measured_kernels(1, kExpertLayoutOverGin).dispatch + kTripMicroseconds +
                                 call.in_a_trip(weights, ranks + 256);
+    // A token has a row on a link for each of its 8 experts in that node.
+    const Microseconds at_home{gin.dispatch, measured_kernels(128, kAtHomeOverGin).combine +
+                                                 kTripMicroseconds +
+                                                 call.in_a_trip(call.back, 0, 8.0 / call.nodes)};
+    const bool is_one_trip = call.nodes <= 9;
     rows += text("| ", ranks, " |", nccl.cell(), gin.cell(), adapter.cell(), adapter_over_gin.cell(),
-                 deep_ep.at(ranks).cell(), '\n');
+                 is_one_trip ? at_home.cell() : " |", deep_ep.at(ranks).cell(), '\n');
   }
   expect_in_manual(rows);
 }

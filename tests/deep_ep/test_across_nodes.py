@@ -174,6 +174,62 @@ def test_bytes_and_rounds_of_a_low_latency_step(device, limit, num_nvl_bytes):
     assert calc_diff(out, x * weights.sum(1, keepdim=True)) < 1e-5
 
 
+@on("cpu:aabc", "cuda:aabc")
+def test_low_latency_combine_rounds_once_on_demand(device):
+    """With SGLang's sizes. Over GIN, each node starts two combines before the next starts any."""
+    limit, hidden, rank = 128, 7168, dist.get_rank()
+    size = deep_ep.Buffer.get_low_latency_rdma_size_hint(limit, hidden, 4, 8)
+
+    def make(reduction):
+        with mock.patch.dict(os.environ, MOEFERRY_LOW_LATENCY_REDUCTION=reduction):
+            return deep_ep.Buffer(dist.group.WORLD, 0, size, low_latency_mode=True, device=device)
+
+    with pytest.raises(moeferry.InvalidArgument, match='MOEFERRY_LOW_LATENCY_REDUCTION is "home"'):
+        make("home")
+    with pytest.raises(moeferry.Mismatch, match="at_home_top_k"):
+        make("at_home" if rank == 0 else "per_rank")
+    buffer = make("at_home")
+    exchange = buffer.runtime.exchange
+    torch.manual_seed(rank)
+    x = torch.randn(5, hidden, device=device).bfloat16()
+    ids = torch.arange(8, device=device).repeat(5, 1)
+    # Sums of these products are exact in FP32, so only a rounding on the way could change a bit.
+    weights = torch.randint(1, 64, (2, 5, 8), device=device) / 64
+    rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, limit, 8, use_fp8=False)
+
+    def start():
+        return [
+            buffer.low_latency_combine(rows, ids, each, handle, return_recv_hook=True) for each in weights
+        ]
+
+    calls = exchange.stats().calls
+    if exchange.topology.network == "gin":
+        for node in "abc":
+            if nodes_of_ranks()[rank] == node:
+                started = start()
+                torch.cuda.synchronize()
+            dist.barrier()
+    else:
+        started = start()
+    for (out, _, hook), each in zip(started, weights, strict=True):
+        hook()
+        same_bits(out, (x * each.sum(1, keepdim=True)).bfloat16())
+    assert exchange.stats().calls == calls + 2
+
+
+@on("cpu:aabb")
+def test_a_v2_buffer_that_rounds_once_has_room_for_a_decode_step(device):
+    sizes = {"num_max_tokens_per_rank": 256, "hidden": 7168, "num_topk": 8, "device": device}
+    buffer = deep_ep.ElasticBuffer(dist.group.WORLD, allow_multiple_reduction=False, **sizes)
+    x, ids = torch.randn(1, 7168).bfloat16(), torch.arange(8)[None]
+    shape = {"hidden": 7168, "top_k": 8, "max_tokens": 256, "num_experts": 2048}
+    exchange = buffer.runtime.exchange
+    assert exchange.arena_bytes == moeferry.arena_bytes_for(exchange.topology, at_home_top_k=8, **shape)
+    assert exchange.arena_bytes > moeferry.arena_bytes_for(exchange.topology, **shape)
+    rows, _, _, handle, _ = buffer.dispatch(x, ids, num_experts=8, do_expand=True)
+    same_bits(buffer.combine(rows, handle)[0], 8 * x)
+
+
 @on("cpu:aabb", "cuda:aabb")
 def test_low_latency_weights_follow_the_routing_of_their_dispatch(device):
     batch = Batch(device)

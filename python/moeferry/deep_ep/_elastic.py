@@ -12,7 +12,7 @@ from moeferry.deep_ep import _domains
 from moeferry.deep_ep import _elastic_calls as calls
 from moeferry.deep_ep._ep_handle import EPHandle
 from moeferry.deep_ep._events import EventHandle, EventOverlap
-from moeferry.deep_ep._runtime import Rows, Runtime, Sleeper, alive, round_up
+from moeferry.deep_ep._runtime import USUAL_TOP_K, Rows, Runtime, Sleeper, alive, round_up
 
 _SIZE_STEP = 2 << 20
 _TOP_K_IF_UNKNOWN = 32
@@ -46,6 +46,8 @@ class ElasticBase(Sleeper):
         device: Any,
     ) -> None:
         sizing = _sizing(max_tokens, hidden, top_k) if num_bytes is None else {"arena_bytes": num_bytes}
+        if not allow_multiple_reduction:
+            sizing["at_home_top_k"] = top_k or USUAL_TOP_K
         self.runtime: Runtime | None = Runtime(group, device, explicitly_destroy, **timeouts, **sizing)
         self.nccl_comm_handle = None
         self.group = group

@@ -2,16 +2,17 @@
 
 import bisect
 import contextlib
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from moeferry import Exchange, Handle, arena_bytes_for
+from moeferry import Exchange, Handle, InvalidArgument, arena_bytes_for
 from moeferry._arguments import Reduction
 from moeferry.deep_ep import _slots
 from moeferry.deep_ep._events import EventHandle
-from moeferry.deep_ep._runtime import Runtime
+from moeferry.deep_ep._runtime import USUAL_TOP_K, Runtime
 
 ResultT = TypeVar("ResultT")
 Hook: TypeAlias = Callable[[], None]
@@ -35,12 +36,23 @@ def size_hint(max_tokens: int, hidden: int, ranks: int) -> int:
 def room_in(num_bytes: int, ranks: int) -> dict[str, int]:
     """The options that reserve as much room for split calls as ``num_bytes`` hold."""
     units = bisect.bisect_right(range(1, _MOST_UNITS), num_bytes, key=lambda units: _bytes_of(units, ranks))
-    return {"split_tokens": max(units, 1), **_UNIT}
+    at_home_top_k = USUAL_TOP_K if _demands_one_rounding() else 0
+    return {"split_tokens": max(units, 1), "at_home_top_k": at_home_top_k, **_UNIT}
+
+
+def _demands_one_rounding() -> bool:
+    setting = os.environ.get("MOEFERRY_LOW_LATENCY_REDUCTION") or "per_rank"
+    if setting not in ("per_rank", "at_home"):
+        raise InvalidArgument(
+            f'MOEFERRY_LOW_LATENCY_REDUCTION is "{setting}"; it must be per_rank or at_home'
+        )
+    return setting == "at_home"
 
 
 def reduction_for(exchange: Exchange, top_k: int) -> Reduction:
-    """Rounding once, as DeepEP does, would pad each link between nodes to a row for every slot."""
-    return "per_rank" if top_k > 1 and exchange.topology.nodes > 1 else "at_home"
+    """Rounding once, as DeepEP does, sends a row for every slot between nodes, not one for every node."""
+    demanded = exchange._native.options.at_home_top_k > 0
+    return "at_home" if demanded or top_k == 1 or exchange.topology.nodes == 1 else "per_rank"
 
 
 class WaitCounter:

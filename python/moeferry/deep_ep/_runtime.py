@@ -15,6 +15,8 @@ Rows: TypeAlias = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
 #: DeepEP's limit. A buffer never learns the real count, and across nodes the exchange must reserve for it.
 _MOST_EXPERTS = 2048
+#: What a buffer reserves for one rounding across nodes, if it is not told its top-k.
+USUAL_TOP_K = 8
 #: Runtimes that await destroy(). A captured graph may still use a buffer that its owner has dropped.
 _UNDESTROYED: set["Runtime"] = set()
 

@@ -96,6 +96,7 @@ _VARIABLES = {
     "MOEFERRY_BULK_COPIES": "[01]",
     "MOEFERRY_CPU_ISA": "portable|avx2|avx512",
     "MOEFERRY_LOCAL_SMS": "[0-9]{1,3}",
+    "MOEFERRY_LOW_LATENCY_REDUCTION": "per_rank|at_home",
     "MOEFERRY_PEER_ACCESS": "[01]",
     "MOEFERRY_POOL_BYTES": "[0-9]{1,11}",
     "MOEFERRY_TIMEOUT": r"[0-9]{1,6}(\.[0-9]{1,3})?",

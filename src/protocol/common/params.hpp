@@ -205,6 +205,8 @@ struct CombineParams : RowParams {
   MOEFERRY_HD int biases() const { return (bias[0].data ? 1 : 0) + (bias[1].data ? 1 : 0); }
   /// A row goes home for each slot, not for each rank.
   MOEFERRY_HD bool by_slot() const { return at_home && by_expert(); }
+  /// A rank adds up its rows of a token before they leave.
+  MOEFERRY_HD bool sums_on_rank() const { return !at_home && by_expert(); }
   MOEFERRY_HD bool x_by_expert() const { return by_expert() && !summed; }
   /// The size of a row on its way home.
   MOEFERRY_HD int wire_bytes() const {

@@ -37,7 +37,7 @@ MOEFERRY_HD Path combine_path(const CombineParams& call, int most_tokens) {
 
 /// Whether few of a combine's rows could be read in place, since most must be summed on their rank first.
 inline bool sums_most_rows(const CombineParams& call, int ranks) {
-  return call.by_expert() && !call.at_home && has_many_rows_on_a_rank(call.top_k, ranks);
+  return call.sums_on_rank() && has_many_rows_on_a_rank(call.top_k, ranks);
 }
 
 /// Which stage a large combine goes through, if a stage holds `stage_rows` rows.
@@ -47,8 +47,7 @@ inline bool sums_most_rows(const CombineParams& call, int ranks) {
 /// That stage needs room for the tokens of every rank, though, and with many more ranks than slots few rows
 /// need summing.
 inline Path combine_stage_path(const CombineParams& call, int ranks, int stage_rows) {
-  const bool sums_first = call.by_expert() && !call.at_home;
-  return sums_first && has_some_rows_on_a_rank(call.top_k, ranks) && stage_rows >= 2 * ranks
+  return call.sums_on_rank() && has_some_rows_on_a_rank(call.top_k, ranks) && stage_rows >= 2 * ranks
              ? Path::kSenderStage
              : Path::kReceiverStage;
 }
