@@ -56,6 +56,9 @@ def test_two_nodes_under_torchrun_give_one_report(python, tmp_path):
 def test_a_failure_is_whole_on_the_terminal_and_has_no_secret_in_the_report(python, tmp_path):
     done = python("-c", WITHOUT_TORCH, *QUICK, "--output=mine.json", status=1, MOEFERRY_CPU_ISA="hush")
     assert "hush" in done.stdout
+    assert done.stdout.splitlines()[-1].startswith(
+        "Wrote mine.json (selftest: failed, benchmark: failed, doctor: "
+    )
     text = (tmp_path / "mine.json").read_text()
     assert "hush" not in text
     report = json.loads(text)

@@ -174,7 +174,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         _say(job, f"Interrupted. {args.output} has the steps that finished.")
         return 1
-    _say(job, f"Wrote {args.output}")
+    verdicts = ", ".join(f"{name}: {report[name]['verdict']}" for name in steps)
+    _say(job, f"Wrote {args.output} ({verdicts})")
     job.gather(None)  # torchrun ends the job when one rank fails, so none may leave before this.
     return 0 if all(report[name]["verdict"] in ("ok", _FOUND_ERRORS) for name in steps) else 1
 
