@@ -11,9 +11,11 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # Folders of src/ and tools/, but for `moeferry`, the public headers, and `binding`, which is in python/.
 # `text` is core/text.hpp, which joins the parts of a message: the tools may use it without the rest of core.
+# So may the benchmark use `sm_limits`, to refuse a budget that it would report wrongly.
 MAY_INCLUDE = {
     "moeferry": "",
     "text": "moeferry",
+    "sm_limits": "",
     "core": "moeferry text",
     "system": "moeferry text core",
     "group": "moeferry text core system",
@@ -21,7 +23,7 @@ MAY_INCLUDE = {
     "memory": "moeferry text core system group",
     "net": "moeferry text core system group memory protocol cuda",
     "cpu": "moeferry text core system protocol",
-    "cuda": "moeferry text core system protocol memory",
+    "cuda": "moeferry text sm_limits core system protocol memory",
     "lifecycle": "moeferry text core system group protocol",
     "exchange": "moeferry text core system group protocol memory net cpu cuda lifecycle",
     "balance": "moeferry text core memory",
@@ -29,10 +31,12 @@ MAY_INCLUDE = {
     "binding": "moeferry text core balance",
     "verify": "moeferry text",
     "launch": "moeferry text system verify",
-    "bench": "moeferry text verify launch",
+    "bench": "moeferry text sm_limits verify launch",
     "doctor": "",
     "cli": "moeferry text verify launch bench doctor",
 }
+
+_APART = ("text", "sm_limits")
 
 # Folders of src/protocol/, and the one file beside them.
 PROTOCOL_MAY_INCLUDE = {
@@ -87,7 +91,7 @@ def include_faults() -> Iterator[str]:
                 continue
             folders = path.relative_to(ROOT / top).parts
             ours = re.findall(r'^\s*#\s*include (?:"|<(?=moeferry/))([\w.]+)/(\w*)', path.read_text(), re.M)
-            layers = {"text" if (first, second) == ("core", "text") else first for first, second in ours}
+            layers = {second if first == "core" and second in _APART else first for first, second in ours}
             yield from refusals(MAY_INCLUDE, path, folders[0], layers)
             if folders[0] == "protocol":
                 inner = {second for first, second in ours if first == "protocol"}

@@ -27,7 +27,9 @@ void PaddingNotice::consider(const Exchange::State& state, const RowParams& call
   told = true;
   std::string way_out = "Use";
   if (by_slot) {
-    way_out = "Sum on each node (reduction \"per_rank\"; in deep_ep, allow_multiple_reduction=True), or use";
+    way_out =
+        "Sum on each node (reduction \"per_rank\"; in deep_ep, allow_multiple_reduction=True or "
+        "MOEFERRY_LOW_LATENCY_REDUCTION=per_rank), or use";
   } else if (call.tokens < call.max_tokens) {
     way_out = text("Lower the limit of ", call.max_tokens, " tokens to what a step needs, or use");
   }

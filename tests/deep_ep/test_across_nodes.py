@@ -184,8 +184,8 @@ def test_low_latency_combine_rounds_once_on_demand(device):
         with mock.patch.dict(os.environ, MOEFERRY_LOW_LATENCY_REDUCTION=reduction):
             return deep_ep.Buffer(dist.group.WORLD, 0, size, low_latency_mode=True, device=device)
 
-    with pytest.raises(moeferry.InvalidArgument, match='MOEFERRY_LOW_LATENCY_REDUCTION is "home"'):
-        make("home")
+    with pytest.raises(moeferry.InvalidArgument, match="rank 1: MOEFERRY_LOW_LATENCY_REDUCTION must be"):
+        make("home" if rank == 1 else "at_home")
     with pytest.raises(moeferry.Mismatch, match="at_home_top_k"):
         make("at_home" if rank == 0 else "per_rank")
     buffer = make("at_home")

@@ -17,6 +17,7 @@ from ranks import SIZE, on_ranks, printed_by
 
 import moeferry
 import moeferry.deep_ep
+from moeferry.deep_ep._low_latency import room_in
 
 
 @pytest.mark.parametrize(
@@ -57,6 +58,15 @@ def test_event_hooks_and_release():
     with event(release_handle=True):
         pass
     assert calls == ["body", "hook"] and event.event is None
+
+
+@pytest.mark.parametrize("ranks", [1, 8, 64, 170, 256, 1024])
+@pytest.mark.parametrize("limit", [1, 128, 256])
+def test_a_low_latency_hint_holds_its_limit_on_any_number_of_ranks(ranks, limit):
+    room = room_in(deep_ep.Buffer.get_low_latency_rdma_size_hint(limit, 7168, ranks, 1024), ranks)
+    assert room["split_tokens"] * room["hidden"] >= limit * 7168
+    nodes = moeferry.Topology([rank // 8 for rank in range(ranks)], "nccl")
+    assert moeferry.arena_bytes_for(nodes, arena_bytes=32 << 20, num_experts=2048, **room) < 3 << 30
 
 
 def test_size_hints_are_aligned_and_monotone():

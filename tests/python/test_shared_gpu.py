@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import subprocess
 import time
 from unittest import mock
 
@@ -16,6 +17,7 @@ from moeferry.bench import mps
 
 pytestmark = needs_gpu
 HIDDEN, TOKENS = 2880, 256
+CONTROL = "nvidia-cuda-mps-control"
 
 
 def compute_while_the_peers_wait(device):
@@ -36,12 +38,14 @@ def compute_while_the_peers_wait(device):
             assert torch.equal(out, 4 * x)
 
 
-@pytest.mark.skipif(shutil.which("nvidia-cuda-mps-control") is None, reason="MPS is not installed")
+@pytest.mark.skipif(shutil.which(CONTROL) is None, reason="MPS is not installed")
 def test_waiting_ranks_leave_room_for_the_gemms_of_a_late_one():
     daemon = contextlib.nullcontext(dict(os.environ)) if mps.is_in_use() else mps.private_daemon()
     with daemon as environment, mock.patch.dict(os.environ, environment, clear=True):
         pool = Pool()
         try:
             pool.run(compute_while_the_peers_wait, device="cuda")
+            servers = subprocess.check_output(CONTROL, input="get_server_list\n", text=True, timeout=30)
+            assert servers.strip().isdigit(), "the ranks ran without MPS"
         finally:
             pool.stop()

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "bench/floor.hpp"
+#include "core/sm_limits.hpp"
 #include "core/text.hpp"
 
 namespace moeferry::bench {
@@ -61,6 +62,8 @@ void validate(const Settings& s, const Ranks& ranks) {
   const int sms = std::ranges::max(s.sms);
   refuse_if(ranks.on_gpu() && sms * ranks.crowd() > ranks.processors(), "--sms is ", sms,
             ", but all ranks of a GPU must fit on its ", ranks.processors(), " SMs together");
+  const int most = most_waiting_sms(ranks.processors(), ranks.crowd());
+  refuse_if(ranks.on_gpu() && sms > most, "--sms is ", sms, ", but a call would be cut down to ", most);
   // A lower bound: the tokens themselves, in and out, and their routing.
   const std::int64_t tokens = std::ranges::max(s.tokens);
   const double bytes = 4.0 * tokens * std::ranges::max(s.hidden) + 64.0 * tokens * s.top_k;

@@ -59,8 +59,7 @@ class Buffer(LowLatencyCalls, Sleeper):
                 **(_low_latency.room_in(num_rdma_bytes, self.group_size) if low_latency_mode else {}),
             )
         except InvalidArgument as error:
-            # Callers of this API know the option by DeepEP's name.
-            error.args = (str(error).replace("maskable", "enable_shrink"),)
+            error.args = (_low_latency.in_callers_words(str(error)),)
             raise
         self.rank = self.runtime.exchange.rank
 

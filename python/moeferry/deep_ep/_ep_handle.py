@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from moeferry import Dispatched, Handle
+from moeferry._torch.tensors import is_capturing
 from moeferry.deep_ep._events import EventHandle
 from moeferry.deep_ep._runtime import Runtime, round_up
 from moeferry.deep_ep._slots import sent_ids
@@ -28,9 +29,7 @@ class _Derived(Generic[ValueT]):
         assert handle._routing is not None
         value = self._derive(handle, handle._routing)
         # Each replay of a graph brings a new routing, and what is derived during a capture has no value yet.
-        if not (
-            handle._captured or (handle._routing.sent.is_cuda and torch.cuda.is_current_stream_capturing())
-        ):
+        if not (handle._captured or is_capturing(handle._routing.sent.device)):
             vars(handle)[self._name] = value
         return value
 

@@ -3,12 +3,13 @@
 import bisect
 import contextlib
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from moeferry import Exchange, Handle, InvalidArgument, arena_bytes_for
+from moeferry import Exchange, Handle, arena_bytes_for
 from moeferry._arguments import Reduction
 from moeferry.deep_ep import _slots
 from moeferry.deep_ep._events import EventHandle
@@ -21,6 +22,8 @@ Hook: TypeAlias = Callable[[], None]
 # so it is counted in tokens of this shape.
 _UNIT = {"hidden": 1024, "top_k": 32}
 _MOST_UNITS = 1 << 20
+_REDUCTION = "MOEFERRY_LOW_LATENCY_REDUCTION"
+_AT_HOME_TOP_K = {"per_rank": 0, "at_home": USUAL_TOP_K}
 #: The least staging area, which calls that are not split stream through.
 LEAST_STAGING_BYTES = 32 << 20
 
@@ -35,18 +38,19 @@ def size_hint(max_tokens: int, hidden: int, ranks: int) -> int:
 
 def room_in(num_bytes: int, ranks: int) -> dict[str, int]:
     """The options that reserve as much room for split calls as ``num_bytes`` hold."""
-    units = bisect.bisect_right(range(1, _MOST_UNITS), num_bytes, key=lambda units: _bytes_of(units, ranks))
-    at_home_top_k = USUAL_TOP_K if _demands_one_rounding() else 0
+    # Each unit takes at least a byte of each channel on each rank. A wider search would try sizes that no
+    # arena may have.
+    most = min(num_bytes // (ranks * _UNIT["hidden"]), _MOST_UNITS)
+    units = bisect.bisect_right(range(1, most + 1), num_bytes, key=lambda units: _bytes_of(units, ranks))
+    # An unknown setting makes the exchange fail on every rank, so that none waits for this one.
+    at_home_top_k = _AT_HOME_TOP_K.get(os.environ.get(_REDUCTION) or "per_rank", -1)
     return {"split_tokens": max(units, 1), "at_home_top_k": at_home_top_k, **_UNIT}
 
 
-def _demands_one_rounding() -> bool:
-    setting = os.environ.get("MOEFERRY_LOW_LATENCY_REDUCTION") or "per_rank"
-    if setting not in ("per_rank", "at_home"):
-        raise InvalidArgument(
-            f'MOEFERRY_LOW_LATENCY_REDUCTION is "{setting}"; it must be per_rank or at_home'
-        )
-    return setting == "at_home"
+def in_callers_words(message: str) -> str:
+    """For an error of construction, which names the options that a buffer has derived."""
+    message = re.sub("at_home_top_k is -1;.*", f"{_REDUCTION} must be per_rank or at_home", message)
+    return message.replace("maskable", "enable_shrink")
 
 
 def reduction_for(exchange: Exchange, top_k: int) -> Reduction:
