@@ -1,12 +1,14 @@
 """Tiny models of Hugging Face Transformers, loaded sharded, against the same models whole."""
 
+import functools
+import os
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import DEVICES
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, debug, distribute_tensor
 
 pytest.importorskip("transformers.distributed.expert_parallel", reason="needs Transformers 5.27")
 
@@ -47,11 +49,18 @@ MODELS = {
 
 
 def compare(folder, device, sizes):
-    whole = AutoModelForCausalLM.from_pretrained(folder).to(device)
+    """Transformers starts the process group, as it does under torchrun: NCCL on GPUs."""
+    if device == "cuda":
+        os.environ["LOCAL_RANK"] = str(torch.cuda.current_device())  # Ranks may share a GPU.
+    # DTensor's cache may hold an equal mesh whose groups ended with an earlier test's world.
+    debug._clear_sharding_prop_cache()
+    # On a GPU, Transformers would download kernels.
+    load = functools.partial(AutoModelForCausalLM.from_pretrained, folder, use_kernels=False)
+    whole = load().to(device)
     config = DistributedConfig(ep_implementation="moeferry", **sizes)
     # Transformers would take a GPU whenever PyTorch was built for one.
     with mock.patch.object(torch._C, "_get_accelerator", lambda: torch.device(device)):
-        model = AutoModelForCausalLM.from_pretrained(folder, distributed_config=config)
+        model = load(distributed_config=config)
     exchange = list(moeferry.transformers._first_layers.values())[-1].exchange
     texts = torch.randint(1, VOCABULARY, (config.dp_size, 7), generator=torch.Generator().manual_seed(1))
     texts, mine = texts.to(device), dist.get_rank() // config.tp_size
@@ -70,6 +79,7 @@ def compare(folder, device, sizes):
         torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-5, msg=f"{name}: {{}}".format)
     assert exchange.stats().calls > 0
     exchange.close()
+    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(
@@ -86,4 +96,4 @@ def test_tokens_and_gradients_match_the_whole_model(pool, tmp_path, device, kind
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **COMMON, **MODELS[kind]))
     model.save_pretrained(tmp_path)
-    pool.run(compare, "aaaa", folder=tmp_path, device=device, sizes=sizes)
+    pool.launch(compare, 4, folder=tmp_path, device=device, sizes=sizes)
