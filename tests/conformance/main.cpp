@@ -66,7 +66,8 @@ class CaseTest : public testing::Test {
         make_queue({suite_.device, 0})->free_bytes() < test.needs.free_gib << 30) {
       GTEST_SKIP() << "needs " << test.needs.free_gib << " GiB of free memory";
     }
-    const std::chrono::seconds limit(on_gpu ? 90 : 300);
+    // A run under the memory checker sets a timeout of its own, which this limit must outlast.
+    const std::chrono::seconds limit(on_gpu && std::getenv("MOEFERRY_TIMEOUT") == nullptr ? 90 : 300);
     const auto start = std::chrono::steady_clock::now();
     const std::string failures = suite_.processes ? shared_.pool.run(text(suite_.name, '.', sitting_.name),
                                                                      sitting_.ranks, suite_.device, limit)
