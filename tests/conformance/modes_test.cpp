@@ -117,7 +117,11 @@ void run_every_kernel_path(Rank& rank) {
       {.tokens = {6}, .hidden = 131, .dtype = DType::kFloat32, .quantize = Quantize::kFp8Ue8m0},
       {.tokens = {2}, .experts = 64, .top_k = 40, .hidden = 8},
       {.tokens = {1}, .experts = 2, .hidden = 70000, .dtype = DType::kFloat32},
-      {.tokens = {9, 5}, .top_k = 6, .hidden = 2176, .quantize = Quantize::kFp8, .local_sms = {2}}};
+      {.tokens = {9, 5}, .top_k = 6, .hidden = 2176, .quantize = Quantize::kFp8, .local_sms = {2}},
+      {.tokens = {6}, .hidden = 2880, .quantize = Quantize::kMxfp8},
+      {.tokens = {6}, .hidden = 131, .misalignment = 1, .quantize = Quantize::kMxfp8},
+      {.tokens = {6}, .hidden = 2880, .scale_columns = 1, .quantize = Quantize::kNvfp4},
+      {.tokens = {6}, .hidden = 130, .scale_columns = 1, .misalignment = 1, .quantize = Quantize::kNvfp4}};
   std::vector<Scenario> all;
   int turn = 0;
   for (const Scenario& base : bases) {
