@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import DEVICES
-from torch.distributed.tensor import DTensor, debug, distribute_tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 pytest.importorskip("transformers.distributed.expert_parallel", reason="needs Transformers 5.27")
 
@@ -48,12 +48,17 @@ MODELS = {
 }
 
 
+@pytest.fixture(scope="module", params=DEVICES)
+def device(request, pool):
+    """Each device gets new processes, in which Transformers starts one process group: NCCL on GPUs."""
+    pool.stop()
+    yield request.param
+    pool.stop()
+
+
 def compare(folder, device, sizes):
-    """Transformers starts the process group, as it does under torchrun: NCCL on GPUs."""
     if device == "cuda":
         os.environ["LOCAL_RANK"] = str(torch.cuda.current_device())  # Ranks may share a GPU.
-    # DTensor's cache may hold an equal mesh whose groups ended with an earlier test's world.
-    debug._clear_sharding_prop_cache()
     # On a GPU, Transformers would download kernels.
     load = functools.partial(AutoModelForCausalLM.from_pretrained, folder, use_kernels=False)
     whole = load().to(device)
@@ -79,7 +84,6 @@ def compare(folder, device, sizes):
         torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-5, msg=f"{name}: {{}}".format)
     assert exchange.stats().calls > 0
     exchange.close()
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(
@@ -91,7 +95,6 @@ def compare(folder, device, sizes):
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(f"{k[:-5]}{n}" for k, n in value.items()),
 )
-@pytest.mark.parametrize("device", DEVICES)
 def test_tokens_and_gradients_match_the_whole_model(pool, tmp_path, device, kind, sizes):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **COMMON, **MODELS[kind]))
