@@ -81,9 +81,10 @@ def repository(tmp_path_factory):
 @pytest.fixture(scope="module")
 def wheel(repository, tmp_path_factory):
     env = building_under(repository, toolkit=True)
-    if (ROOT / "build/nccl").exists():  # CI's headers for GIN, whose place is part of what ccache compares.
+    # CI's headers for GIN. ccache compares nvcc's -isystem= as written, so CMAKE_ARGS names the original. But
+    # it looks for the files by their relative paths.
+    if (ROOT / "build/nccl").exists():
         shutil.copytree(ROOT / "build/nccl", repository / "build/nccl")
-        env["CMAKE_ARGS"] = env["CMAKE_ARGS"].replace(f"{ROOT}/build/nccl", f"{repository}/build/nccl")
     run(*PIP, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir=dist", ".", cwd=repository, env=env)
     return next(repository.glob("dist/moeferry-*.whl"))
 
