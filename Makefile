@@ -54,7 +54,7 @@ test-gpu: build
 test-gin: build
 	$(IN_TREE) PYTHON=$(PYTHON) tests/gin/run build/dev/bin
 
-# Under the checker, NCCL can take more than 30 s to connect.
+# Under the checker, NCCL takes over 30 s to load its kernels.
 MEMCHECK = MOEFERRY_TEST_EXACT_BUFFERS=1 MOEFERRY_TIMEOUT=150 compute-sanitizer --target-processes all --error-exitcode 1
 
 # NCCL's set-up probes kernels that were built for other GPUs, and each probe would count as an error of the API.
