@@ -50,7 +50,10 @@ MODELS = {
 
 @pytest.fixture(scope="module", params=DEVICES)
 def device(request, pool):
-    """Each device gets new processes, in which Transformers starts one process group: NCCL on GPUs."""
+    """Each device gets new processes, in which Transformers starts one process group: NCCL on GPUs.
+
+    The cases share it, since PyTorch 2.11 segfaults when it splits a process's second NCCL world.
+    """
     pool.stop()
     yield request.param
     pool.stop()
